@@ -1,0 +1,1 @@
+//! Stores reports, raises alerts and answers queries.

@@ -1,0 +1,1 @@
+//! Schedules probes on a host and delivers the reports.

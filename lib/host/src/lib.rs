@@ -1,0 +1,1 @@
+//! Reads a machine: topology, facts, limits and counters.

@@ -1,0 +1,1 @@
+//! Alerts, as they are stored, listed and sent.

@@ -1,0 +1,23 @@
+//! The words that every part of roofwatch shares. Nothing here does I/O.
+
+pub mod alert;
+mod cpu_set;
+pub mod facts;
+mod measurement;
+pub mod metric;
+mod report;
+mod roofline;
+pub mod stats;
+mod topology;
+mod unit;
+
+pub use cpu_set::CpuSet;
+pub use facts::Facts;
+pub use measurement::{Load, Measurement, Missing, Place};
+pub use report::{Directive, Finding, FindingKind, Labels, Report, Snapshot, Trigger};
+pub use roofline::{KindRoofline, Roof, Roofline, Roofs};
+pub use topology::{Cache, CacheType, Cpu, Node, Topology};
+pub use unit::{Unit, format_bytes};
+
+/// A short string that is stored inline: reports carry thousands of metric and variant names.
+pub type Name = compact_str::CompactString;

@@ -1,0 +1,63 @@
+//! What a metric's name says about it.
+
+use crate::Unit;
+
+pub const CLOCK: &str = "clock.core";
+pub const PEAK: &str = "flops.f64.peak";
+pub const DRAM_READ: &str = "bandwidth.dram.read";
+
+/// Share of the allowed CPUs' time that steal and quota took away, and its two parts.
+pub const TIME_LOST: &str = "time.lost";
+pub const TIME_LOST_STEAL: &str = "time.lost.steal";
+pub const TIME_LOST_QUOTA: &str = "time.lost.quota";
+
+/// Share of the allowed CPUs' time that other programs used since the last report.
+pub const LOAD_CPU: &str = "load.cpu";
+/// Share of that time in which some task waited for a CPU, or for memory.
+pub const PRESSURE_CPU: &str = "load.pressure.cpu";
+pub const PRESSURE_MEMORY: &str = "load.pressure.memory";
+/// Interrupts per second on the core that a report's sentinels ran on.
+pub const INTERRUPTS: &str = "counters.interrupts";
+
+/// Measured on one core in every report.
+pub const SENTINELS: [&str; 8] = [
+    CLOCK,
+    PEAK,
+    "bandwidth.l1.read",
+    "bandwidth.l2.read",
+    DRAM_READ,
+    "latency.dram.read",
+    "latency.syscall",
+    "latency.store_forward",
+];
+
+fn family(metric: &str) -> &str {
+    let name = metric.strip_prefix("gpu.").unwrap_or(metric);
+    name.split_once('.').map_or(name, |(family, _)| family)
+}
+
+pub fn unit(metric: &str) -> Unit {
+    match family(metric) {
+        "flops" => Unit::FlopsPerSecond,
+        "ops" => Unit::OpsPerSecond,
+        "bandwidth" => Unit::BytesPerSecond,
+        "latency" => Unit::Seconds,
+        "clock" => Unit::Hertz,
+        "memtest" => Unit::Bytes,
+        "counters" if metric != "counters.ipc" => Unit::OpsPerSecond,
+        _ => Unit::Ratio,
+    }
+}
+
+pub fn lower_is_better(metric: &str) -> bool {
+    family(metric) == "latency" || is_time_lost(metric)
+}
+
+pub fn is_time_lost(metric: &str) -> bool {
+    metric.starts_with(TIME_LOST)
+}
+
+/// Whether a metric tells what a host is doing, not what it can do. These are evidence, never faults.
+pub fn is_observation(metric: &str) -> bool {
+    matches!(family(metric), "counters" | "load" | "memtest" | "daemon")
+}

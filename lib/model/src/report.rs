@@ -1,0 +1,81 @@
+//! What a daemon tells the collector, what the collector may ask back, and what `measure` saves.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{Facts, Measurement, Missing, Name, Place};
+
+/// Set by the operator, such as `rack=r12`.
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Trigger {
+    #[default]
+    Schedule,
+    /// Every metric that the host's load allows: at start, after the CPUs changed, or on request.
+    Survey,
+    /// The answer to [`Directive::Measure`].
+    Confirmation,
+    /// The last report of a clean stop. It holds no values.
+    Goodbye,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    /// By the host's own clock.
+    pub time: Timestamp,
+    pub trigger: Trigger,
+    /// The mean time between this daemon's scheduled reports.
+    pub interval: Duration,
+    pub measurements: Vec<Measurement>,
+    pub missing: Vec<Missing>,
+    pub findings: Vec<Finding>,
+    /// Always complete here; the wire and the store may carry changes only.
+    pub facts: Facts,
+    pub labels: Labels,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FindingKind {
+    WrongAnswer,
+    MemoryError,
+    Hang,
+    Crash,
+}
+
+/// A fault that needs no baseline.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    pub kind: FindingKind,
+    /// The probe that was running.
+    pub metric: Name,
+    #[serde(flatten)]
+    pub place: Place,
+    pub detail: String,
+}
+
+/// A request from the collector to a daemon. The daemon's reserve and safety rules still hold.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Directive {
+    /// Measure these again at once, in one report.
+    Measure(Vec<(Name, Place)>),
+    Survey,
+}
+
+/// One run of `measure`, as `--json` prints it and `compare` reads it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub host: String,
+    pub time: Timestamp,
+    pub measurements: Vec<Measurement>,
+    #[serde(default)]
+    pub missing: Vec<Missing>,
+    #[serde(default)]
+    pub findings: Vec<Finding>,
+    #[serde(default)]
+    pub facts: Facts,
+}

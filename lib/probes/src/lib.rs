@@ -1,0 +1,1 @@
+//! Kernels, their timing, and the memory test.

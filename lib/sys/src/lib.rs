@@ -1,0 +1,1 @@
+//! Safe wrappers for affinity, mappings and process control.
