@@ -1,1 +1,3 @@
 //! Schedules probes on a host and delivers the reports.
+
+pub mod uplink;

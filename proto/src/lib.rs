@@ -1,1 +1,15 @@
 //! The wire protocol between daemon, collector and command line.
+
+pub mod connect;
+mod convert;
+pub mod limits;
+mod link;
+pub mod secret;
+
+pub use convert::{decode_upload, encode_report, from_millis};
+pub use link::{Backoff, Link};
+
+/// The code generated from `roofwatch.proto`.
+pub mod v1 {
+    tonic::include_proto!("roofwatch.v1");
+}

@@ -1,0 +1,187 @@
+//! Carries the spool to a collector, and the collector's requests back.
+
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use roofwatch_model::Directive;
+use roofwatch_proto::{
+    Backoff, Link,
+    connect::{Address, explain},
+    limits,
+    secret::{self, Token},
+    v1,
+};
+use tokio::sync::{mpsc, watch};
+use tonic::{Code, Status};
+
+use super::{identity::Identity, keeper::Keeper};
+
+/// An upload that takes longer is followed by a smaller one, so that a thin link never times out for good.
+const SLOW_UPLOAD: Duration = Duration::from_secs(5);
+
+pub struct Courier {
+    addresses: Vec<Address>,
+    identity: Identity,
+    join_token: Option<Token>,
+    keeper: Keeper,
+    directives: mpsc::Sender<Directive>,
+    closing: watch::Receiver<bool>,
+    started: Instant,
+    backoff: Backoff,
+    reports_per_upload: usize,
+    /// What was logged last about each address, so that an outage takes one line.
+    complaints: Vec<String>,
+    last_refusal: String,
+}
+
+/// Why a connection was left without a failure.
+enum Leave {
+    Closed,
+    ToRenew,
+}
+
+impl Courier {
+    pub fn new(
+        mut addresses: Vec<Address>,
+        identity: Identity,
+        join_token: Option<Token>,
+        keeper: Keeper,
+        directives: mpsc::Sender<Directive>,
+        closing: watch::Receiver<bool>,
+    ) -> Self {
+        // Each host has its own order, which spreads a fleet over its collectors.
+        fastrand::shuffle(&mut addresses);
+        Self {
+            complaints: vec![String::new(); addresses.len()],
+            addresses,
+            identity,
+            join_token,
+            keeper,
+            directives,
+            closing,
+            started: Instant::now(),
+            backoff: Backoff::default(),
+            reports_per_upload: limits::REPORTS_PER_UPLOAD,
+            last_refusal: String::new(),
+        }
+    }
+
+    pub async fn run(mut self) {
+        loop {
+            let last_round = *self.closing.borrow();
+            for index in 0..self.addresses.len() {
+                loop {
+                    match self.visit(index).await {
+                        Ok(Leave::Closed) => return,
+                        Ok(Leave::ToRenew) => continue,
+                        Err(status) => break self.note_failure(index, &status),
+                    }
+                }
+            }
+            if last_round {
+                return;
+            }
+            let closing = self.closing.wait_for(|&closing| closing);
+            if let Ok(Err(_dropped)) = tokio::time::timeout(self.backoff.next_delay(), closing).await {
+                return;
+            }
+        }
+    }
+
+    fn note_failure(&mut self, index: usize, status: &Status) {
+        if status.code() == Code::AlreadyExists {
+            self.identity.replace_secret(secret::new_secret());
+        }
+        let complaint = explain(status);
+        if complaint != self.complaints[index] {
+            let address = &self.addresses[index];
+            tracing::warn!(
+                "cannot deliver to {address}: {complaint}; reports wait in the spool, and it is tried again"
+            );
+            self.complaints[index] = complaint;
+        }
+    }
+
+    async fn visit(&mut self, index: usize) -> Result<Leave, Status> {
+        // If this fails the disk is full; it is tried again with the next connection.
+        let _ = self.identity.save();
+        self.identity.begin_renewal();
+        let mut link = Link::open(&self.addresses[index], &self.identity.secret, || self.hello()).await?;
+        if let Some(next) = self.identity.next_secret.take() {
+            self.identity.replace_secret(next);
+            return Ok(Leave::ToRenew);
+        }
+        tracing::info!("connected to {}", self.addresses[index]);
+        self.complaints[index].clear();
+        loop {
+            let closing = *self.closing.borrow();
+            self.drain(&mut link).await?;
+            if closing {
+                return Ok(Leave::Closed);
+            }
+            if self.identity.begin_renewal() {
+                return Ok(Leave::ToRenew);
+            }
+            tokio::select! {
+                () = self.keeper.arrival() => {}
+                changed = self.closing.changed() => if changed.is_err() { return Ok(Leave::Closed) },
+                directive = link.directives.message() => {
+                    let directive = directive?.ok_or_else(|| Status::unavailable("the collector stopped"))?;
+                    // The collector asks again if a busy sampler misses a request.
+                    let _ = directive.into_model().map(|directive| self.directives.try_send(directive));
+                }
+            }
+        }
+    }
+
+    fn hello(&self) -> v1::Hello {
+        v1::Hello {
+            name: self.identity.name.clone(),
+            epoch: self.keeper.epoch,
+            uptime_ms: self.started.elapsed().as_millis() as u64,
+            marks: self.identity.marks.clone(),
+            join_token: self.join_token.as_ref().map(|token| token.secret.clone()).unwrap_or_default(),
+            next_secret: self.identity.next_secret.clone().unwrap_or_default(),
+            version: env!("CARGO_PKG_VERSION").into(),
+        }
+    }
+
+    async fn drain(&mut self, link: &mut Link) -> Result<(), Status> {
+        loop {
+            let unreadable = |error| Status::internal(format!("cannot read the spool: {error}"));
+            let upload = self.keeper.read(self.reports_per_upload).await.map_err(unreadable)?;
+            let Some(last) = upload.entries.last().map(|entry| entry.sequence) else { return Ok(()) };
+            let (count, began) = (upload.entries.len(), Instant::now());
+            let outcome = link.deliver(upload, Timestamp::now()).await;
+            self.reports_per_upload = match outcome.is_ok() && began.elapsed() < SLOW_UPLOAD {
+                true => (self.reports_per_upload * 2).min(limits::REPORTS_PER_UPLOAD),
+                false => count.div_ceil(4),
+            };
+            let refusal = match outcome {
+                Ok(ack) => ack.refusal,
+                // Smaller uploads find the report that is to blame, and it alone is given up.
+                Err(status) if matches!(status.code(), Code::InvalidArgument | Code::OutOfRange) => {
+                    match count {
+                        1 => explain(&status),
+                        _ => continue,
+                    }
+                }
+                Err(status) if status.code() == Code::ResourceExhausted => {
+                    tracing::debug!("the collector pushes back: {}", explain(&status));
+                    tokio::time::sleep(self.backoff.next_delay()).await;
+                    continue;
+                }
+                Err(status) => return Err(status),
+            };
+            if !refusal.is_empty() && refusal != self.last_refusal {
+                tracing::warn!(
+                    "the collector refused a report, which counts as lost: {}",
+                    refusal.escape_debug()
+                );
+                self.last_refusal = refusal;
+            }
+            self.backoff = Backoff::default();
+            self.keeper.acknowledge(last).await;
+        }
+    }
+}

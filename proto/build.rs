@@ -1,0 +1,12 @@
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=roofwatch.proto");
+    let descriptors = protox::compile(["roofwatch.proto"], ["."])?;
+    // Sorted maps give equal facts equal bytes, which is how the store tells that nothing changed.
+    tonic_prost_build::configure()
+        .btree_map(".")
+        .bytes(".")
+        .build_transport(false)
+        .skip_debug([".roofwatch.v1.Hello", ".roofwatch.v1.TokenText"])
+        .compile_fds(descriptors)?;
+    Ok(())
+}
