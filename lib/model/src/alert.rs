@@ -5,7 +5,7 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::Name;
+use crate::{Labels, Name};
 
 /// Declares an enum whose JSON, text and matcher names are the same.
 macro_rules! named {
@@ -103,10 +103,12 @@ pub struct Member {
 }
 
 /// The first notification. A receiver that knows an alert by its labels needs them to stay as they were then.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Announcement {
     pub time: Timestamp,
     pub severity: Severity,
+    /// `host` and the host's labels, on an alert that no other host can join.
+    pub labels: Labels,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -1,0 +1,82 @@
+//! The open incidents, and what has happened to them since the collector last asked.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use roofwatch_model::alert::{Alert, AlertState, Notification};
+
+use crate::{
+    incident::{self, Incident, IncidentId},
+    scale::{self, Moment},
+    wording,
+};
+
+#[derive(Default)]
+pub struct Book {
+    pub open: BTreeMap<IncidentId, Incident>,
+    pub last_id: IncidentId,
+    /// Incidents that changed or closed, and those in which only a size moved.
+    pub changed: BTreeSet<IncidentId>,
+    pub resized: BTreeSet<IncidentId>,
+    /// Incidents with new entries, which the silences may not cover.
+    pub untried: BTreeSet<IncidentId>,
+    /// Calm incidents, by the time at which they close.
+    pub closing: BTreeSet<(Moment, IncidentId)>,
+    pub closed: Vec<Alert>,
+    pub notifications: Vec<Notification>,
+}
+
+pub enum Ending {
+    Recovered,
+    Accepted,
+    Retired,
+    Replaced,
+    MergedInto(IncidentId),
+}
+
+impl Book {
+    pub fn add(&mut self, incident: Incident) -> IncidentId {
+        self.last_id += 1;
+        self.open.insert(self.last_id, incident);
+        self.changed.insert(self.last_id);
+        self.last_id
+    }
+
+    pub fn close(&mut self, id: IncidentId, time: Moment, ending: &Ending) -> Option<Incident> {
+        let incident = self.open.remove(&id)?;
+        let mut alert = wording::alert(id, &incident);
+        (alert.state, alert.resolved) =
+            (AlertState::Resolved, Some(scale::timestamp(time.max(incident.fired))));
+        if let Ending::MergedInto(other) = *ending {
+            alert.merged_into = Some(incident::alert_id(other));
+        }
+        alert.resolution = Some(match *ending {
+            Ending::Recovered => "recovered".to_owned(),
+            Ending::Accepted => "accepted".to_owned(),
+            Ending::Retired => "the host was retired".to_owned(),
+            Ending::Replaced => "the host has other hardware now".to_owned(),
+            Ending::MergedInto(other) => format!("part of rollout {}", incident::alert_id(other)),
+        });
+        if alert.announced.is_some() {
+            self.notify(alert.clone());
+        }
+        self.changed.insert(id);
+        self.closed.push(alert);
+        Some(incident)
+    }
+
+    /// Closes the incidents that have stayed calm for `hold`.
+    pub fn close_calm(&mut self, now: Moment, hold: Moment) {
+        while let Some(&(due, id)) = self.closing.first().filter(|(due, _)| *due <= now) {
+            self.closing.pop_first();
+            if self.open.get(&id).is_some_and(|incident| incident.calm_since == Some(due - hold)) {
+                self.close(id, due, &Ending::Recovered);
+            }
+        }
+    }
+
+    pub fn notify(&mut self, mut alert: Alert) {
+        // A rollout's members run to megabytes, and no receiver reads them.
+        alert.members = Vec::new();
+        self.notifications.push(Notification { key: format!("{}/{}", alert.id, alert.state), alert });
+    }
+}

@@ -1,0 +1,265 @@
+//! Decides which incident a symptom belongs to.
+
+use std::collections::BTreeSet;
+
+use roofwatch_model::{
+    alert::{AlertKind, Severity},
+    facts,
+};
+
+use crate::{
+    Engine, HostId,
+    book::Ending,
+    cause, class,
+    fact_log::{self, Change, Fact},
+    host::Host,
+    incident::{Entry, Incident, IncidentId},
+    scale::{MINUTE, Moment, SECOND},
+    symptom::{Source, Symptom},
+};
+
+/// Symptoms of one host that begin this close together have one cause.
+const SAME_ONSET: Moment = 10 * MINUTE;
+/// A change that slows this many hosts is a rollout.
+pub const LEAST_ROLLOUT: usize = 3;
+/// A new symptom is tried against this many of its host's incidents.
+const REMEMBERED_INCIDENTS: usize = 8;
+/// The longest that a notification waits for other hosts to follow.
+const LONGEST_GATHERING: Moment = 90 * SECOND;
+
+/// The change that a symptom is put down to: one that is known to cause it, or else the broadest.
+pub fn blame<'a>(symptom: &Symptom, changes: &'a [Change]) -> Option<&'a Change> {
+    cause::explain_symptom(symptom, changes).map(|(_, change)| change).or_else(|| cause::broadest(changes))
+}
+
+impl Engine {
+    pub(crate) fn raise(&mut self, id: HostId, symptom: Symptom, time: Moment) {
+        let known = self.hosts[&id].symptoms.get(&symptom.source).copied();
+        if let Some(incident) = known.or_else(|| self.place(id, &symptom, time)) {
+            let entry = Entry { host: self.hosts[&id].name.clone(), symptom, joined: time, active: true };
+            self.enter(incident, id, entry);
+            if known.is_none() {
+                self.gather_rollout(incident, time);
+            }
+        }
+    }
+
+    fn enter(&mut self, incident: IncidentId, id: HostId, entry: Entry) {
+        let (Some(open), Some(host)) = (self.book.open.get_mut(&incident), self.hosts.get_mut(&id)) else {
+            return;
+        };
+        if entry.active {
+            host.symptoms.insert(entry.symptom.source.clone(), incident);
+        }
+        if !host.incidents.contains(&incident) {
+            host.incidents.push(incident);
+            host.incidents.drain(..host.incidents.len().saturating_sub(REMEMBERED_INCIDENTS));
+        }
+        if open.put(id, entry) {
+            self.book.changed.insert(incident);
+            self.book.untried.insert(incident);
+            self.urgent.insert(id);
+        } else {
+            self.book.resized.insert(incident);
+        }
+    }
+
+    /// Finds or opens the incident of a new symptom. There is none for one that was accepted in advance.
+    fn place(&mut self, id: HostId, symptom: &Symptom, time: Moment) -> Option<IncidentId> {
+        let (host, kind) = (&self.hosts[&id], symptom.source.kind());
+        let changes = match kind {
+            AlertKind::OwnPast => host.changes_after(symptom.before),
+            AlertKind::Peer => self.differences_from_peers(host),
+            _ => Vec::new(),
+        };
+        if self.is_accepted(host, symptom, &changes) {
+            self.hosts[&id].accept(&symptom.source, symptom.size.unwrap_or_default());
+            self.classes.file(id, &mut self.hosts[&id], &self.settings);
+            return None;
+        }
+        let blamed = blame(symptom, &changes).cloned();
+        let fact = blamed.as_ref().filter(|change| change.is_setup()).map(Change::fact);
+        let found = self.rollout_of(host, symptom, &changes);
+        let found = found.or_else(|| self.own_incident(id, symptom, &fact));
+        let found = found.or_else(|| self.shared_incident(symptom, &fact));
+        let gathering = if self.hosts.len() >= LEAST_ROLLOUT { 3 * host.interval / 2 } else { 0 };
+        let setting = host.setting();
+        let number =
+            found.unwrap_or_else(|| self.book.add(Incident::new(kind, symptom.before, symptom.onset, time)));
+        let incident = self.book.open.get_mut(&number)?;
+        if incident.kind == AlertKind::Rollout {
+            if let (Source::Series(key), Some(size)) = (&symptom.source, symptom.size) {
+                incident.sizes.entry(*key).or_insert(size);
+            }
+        } else {
+            incident.learn(&changes);
+            incident.setting = setting;
+            incident.fact = incident.fact.take().or(fact);
+            if found.is_none() && (incident.fact.is_some() || kind == AlertKind::Silent) {
+                incident.gather_until = time + gathering.min(LONGEST_GATHERING);
+            }
+        }
+        let host = &mut self.hosts[&id];
+        host.blamed
+            .extend(blamed.filter(|change| kind == AlertKind::OwnPast && !host.blamed.contains(change)));
+        Some(number)
+    }
+
+    fn differences_from_peers(&self, host: &Host) -> Vec<Change> {
+        let Some(class) = host.class.and_then(|class| self.classes.all[class].judged_by) else {
+            return Vec::new();
+        };
+        let peers = self.classes.all[class].members.iter().map(|peer| &self.hosts[peer].facts.now);
+        let mut typical = class::typical_facts(peers);
+        // Sizes differ a little from host to host, so that no one value may have a majority.
+        if let Some(memory) = self.classes.all[class].memory_bytes() {
+            typical.entry(facts::MEMORY_TOTAL.to_owned()).or_insert(memory.to_string());
+        }
+        let mut differences = fact_log::differences(&typical, &host.facts.now, host.time);
+        let telling = |change: &Change| change.from.is_some() || change.key == facts::CPU_QUOTA;
+        differences.retain(|change| telling(change) && !fact_log::is_incidental(&change.key));
+        differences
+    }
+
+    /// The open rollout that has reached this host: by the pooled test's word, or with the same change.
+    fn rollout_of(&self, host: &Host, symptom: &Symptom, changes: &[Change]) -> Option<IncidentId> {
+        if let Source::Series(key) = symptom.source
+            && let Some(primed) = host.primed.get(&key).filter(|primed| primed.fits(symptom.size))
+            && self.book.open.contains_key(&primed.incident)
+        {
+            return Some(primed.incident);
+        }
+        let has = |fact: &Fact| match symptom.source {
+            Source::Peer(_) => host.facts.now.get(&fact.0) == fact.1.as_ref(),
+            _ => changes.iter().any(|change| change.key == fact.0 && change.to == fact.1),
+        };
+        let reaches = |rollout: &Incident| match symptom.source {
+            Source::Peer(key) => rollout.sizes.contains_key(&key),
+            _ => symptom.source.kind() == AlertKind::OwnPast,
+        };
+        self.rollouts_by_fact().find(|(_, rollout, fact)| has(fact) && reaches(rollout)).map(|(id, ..)| id)
+    }
+
+    pub(crate) fn rollouts_by_fact(&self) -> impl Iterator<Item = (IncidentId, &Incident, &Fact)> {
+        self.rollouts.iter().filter_map(|id| {
+            let rollout = self.book.open.get(id)?;
+            Some((*id, rollout, rollout.fact.as_ref()?))
+        })
+    }
+
+    fn own_incident(&self, id: HostId, symptom: &Symptom, fact: &Option<Fact>) -> Option<IncidentId> {
+        let kind = symptom.source.kind();
+        let fits = |incident: &Incident| {
+            let relapse = incident.entries.contains_key(&(id, symptom.source.clone()));
+            let together = incident.began_with(symptom.before, symptom.onset, SAME_ONSET);
+            match (kind, incident.kind) {
+                (AlertKind::OwnPast, AlertKind::OwnPast) => {
+                    relapse || together || fact.is_some() && *fact == incident.fact
+                }
+                (AlertKind::OwnPast, AlertKind::Rollout) => together && fact.is_none(),
+                // A host that trails its peers in several metrics has one fault, whenever each was found.
+                (AlertKind::Peer, AlertKind::Peer) => true,
+                // A graver fault must be told even though a lesser one has been.
+                (AlertKind::Integrity, AlertKind::Integrity) => {
+                    together || symptom.severity <= incident.severity
+                }
+                _ => false,
+            }
+        };
+        self.hosts[&id]
+            .incidents
+            .iter()
+            .rev()
+            .copied()
+            .find(|number| self.book.open.get(number).is_some_and(fits))
+    }
+
+    /// Hosts that fall silent together, or trail their peers for the same reason, share an alert.
+    fn shared_incident(&self, symptom: &Symptom, fact: &Option<Fact>) -> Option<IncidentId> {
+        let kind = symptom.source.kind();
+        if kind != AlertKind::Silent && (kind != AlertKind::Peer || fact.is_none()) {
+            return None;
+        }
+        let together = |other: &Incident| other.began_with(symptom.onset, symptom.onset, SAME_ONSET / 4);
+        let fits =
+            |other: &Incident| if kind == AlertKind::Peer { other.fact == *fact } else { together(other) };
+        self.book.open.iter().rev().find(|(_, other)| other.kind == kind && fits(other)).map(|(id, _)| *id)
+    }
+
+    /// Makes one rollout of the hosts that have lost speed with the same change, once they are enough.
+    fn gather_rollout(&mut self, newest: IncidentId, time: Moment) {
+        let Some(first) = self.book.open.get(&newest).filter(|incident| incident.kind == AlertKind::OwnPast)
+        else {
+            return;
+        };
+        let Some(fact) = &first.fact else { return };
+        let alike =
+            |other: &Incident| other.kind == first.kind && other.fact == first.fact && other.active > 0;
+        let parts: Vec<IncidentId> =
+            self.book.open.iter().filter(|(_, o)| alike(o)).map(|(id, _)| *id).collect();
+        let hosts: BTreeSet<HostId> = parts
+            .iter()
+            .flat_map(|part| self.book.open[part].active_entries().map(|(host, _)| host))
+            .collect();
+        if hosts.len() < LEAST_ROLLOUT {
+            return;
+        }
+        let earliest = &self.book.open[&parts[0]];
+        let mut rollout = Incident::new(AlertKind::Rollout, earliest.before, earliest.onset, time);
+        let shared = |change: &&Change| {
+            parts.iter().all(|part| self.book.open[part].changes.iter().any(|c| c.fact() == change.fact()))
+        };
+        rollout.changes = earliest.changes.iter().filter(shared).cloned().collect();
+        (rollout.fact, rollout.setting) = (Some(fact.clone()), earliest.setting);
+        rollout.notes.extend(self.contrast(fact, &hosts));
+        let rollout = self.open_rollout(rollout);
+        parts.into_iter().for_each(|part| self.merge(part, rollout, time));
+    }
+
+    pub(crate) fn open_rollout(&mut self, rollout: Incident) -> IncidentId {
+        let id = self.book.add(rollout);
+        self.rollouts.retain(|id| self.book.open.contains_key(id));
+        self.rollouts.push(id);
+        id
+    }
+
+    /// Each entry keeps the time at which it first alerted.
+    pub(crate) fn merge(&mut self, part: IncidentId, rollout: IncidentId, time: Moment) {
+        let Some(part) = self.book.close(part, time, &Ending::MergedInto(rollout)) else { return };
+        for ((host, source), entry) in part.entries {
+            if let (Source::Series(key), Some(size), Some(open)) =
+                (source, entry.symptom.size, self.book.open.get_mut(&rollout))
+            {
+                open.sizes.entry(key).or_insert(size);
+            }
+            self.enter(rollout, host, entry);
+        }
+    }
+
+    pub(crate) fn clear(&mut self, id: HostId, source: &Source, time: Moment, ending: &Ending) {
+        let Some(host) = self.hosts.get_mut(&id) else { return };
+        let Some(number) = host.symptoms.remove(source) else { return };
+        if host.symptoms.is_empty() {
+            host.blamed.clear();
+        }
+        self.urgent.insert(id);
+        let Some(incident) = self.book.open.get_mut(&number) else { return };
+        if let Some(entry) = incident.entries.get_mut(&(id, source.clone())).filter(|entry| entry.active) {
+            entry.active = false;
+            incident.active -= 1;
+        }
+        self.book.changed.insert(number);
+        self.book.untried.insert(number);
+        if incident.active > 0 {
+            return;
+        }
+        // A fault that came with no change to the host may well come back, and must not be told twice.
+        let measured = source.key().is_some() && incident.changes.iter().all(|change| !change.is_setup());
+        if matches!(ending, Ending::Recovered) && measured && incident.severity > Severity::Info {
+            incident.calm_since = Some(time);
+            self.book.closing.insert((time + self.settings.resolve_after, number));
+        } else {
+            self.book.close(number, time, ending);
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! Judges one value: finds its series, and turns what that says into symptoms.
+
+use roofwatch_model::{Load, Measurement, Place, alert::Severity};
+
+use super::{Host, Outcome, Track};
+use crate::{
+    Map, Settings,
+    catalogue::{Catalogue, Key, Scope, Stream},
+    cause,
+    class::Norm,
+    conditions::{CONTENDED, Exposure},
+    cores::CoreStep,
+    scale::{MINUTE, Moment},
+    series::{Circumstances, Step},
+    settings::Limits,
+    symptom::{Event, Source, Symptom},
+};
+
+/// A value from another load band counts against a baseline only if it is this far below.
+const ACROSS_BANDS: f32 = 0.4;
+/// On a guest, dips that no fact explains come and go for this long.
+const GUEST_DIPS_LAST: Moment = 2 * MINUTE;
+
+pub struct Context<'a> {
+    pub settings: &'a Settings,
+    pub catalogue: &'a Catalogue,
+    pub norms: &'a Map<Key, Norm>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Point {
+    pub key: Key,
+    pub place: Place,
+    /// On the log scale.
+    pub speed: f32,
+}
+
+/// One value on its way through the tests.
+pub(super) struct Case<'a> {
+    pub point: Point,
+    pub stream: &'a Stream,
+    pub limits: &'a Limits,
+    /// The position of its track.
+    pub index: usize,
+    /// The drop that load may account for.
+    pub allowance: f32,
+    pub explained: bool,
+}
+
+impl Host {
+    pub fn point(&self, number: u32, stream: &Stream, value: &Measurement) -> Option<Point> {
+        let scope = Scope::of(value.place, value.core_kind);
+        let load = match stream.exposure {
+            Exposure::Demand => Load { cpu_percent: self.load, ..value.load },
+            _ => value.load,
+        };
+        let mut band = stream.exposure.band(scope, load);
+        // Where CPUs are lent out, all-core figures compare only with those from as many CPUs.
+        let counts_cpus =
+            scope.place().is_some() && !matches!(stream.exposure, Exposure::Demand | Exposure::None);
+        if self.elastic && counts_cpus && band != CONTENDED {
+            band = value.threads.min(u32::from(CONTENDED) - 1) as u16;
+        }
+        let speed =
+            stream.sense.log_speed(value.per_cycle.filter(|_| stream.per_cycle).unwrap_or(value.value))?;
+        Some(Point { key: Key { stream: number, scope, band }, place: value.place, speed: speed as f32 })
+    }
+
+    pub fn judge(&mut self, point: Point, context: &Context, outcome: &mut Outcome) {
+        let case = self.open_case(point, context);
+        if case.limits.ignore || !self.speaks_for_the_host(&case, outcome) {
+            return;
+        }
+        let key = case.point.key;
+        let Track { series, cores, least_rollout, .. } = &mut self.tracks[case.index];
+        *least_rollout = case.limits.rollout.max(case.allowance);
+        let healed = series.is_down() && self.healed >= Some(series.onset);
+        let least = case.limits.list.max(case.allowance);
+        let at = Circumstances { time: self.time, least, explained: case.explained, healed };
+        let mut step = series.add(point.speed, at);
+        if let Some(primed) = self.primed.get_mut(&key) {
+            if let (false, Some(run)) = (series.is_down(), series.run_of(primed.size)) {
+                step = series.confirm(run, primed.onset);
+            }
+            primed.values_left = primed.values_left.saturating_sub(1);
+            if primed.values_left == 0 && !series.is_down() {
+                self.primed.remove(&key);
+            }
+        }
+        match step {
+            Step::Down(size) => {
+                cores.iter_mut().for_each(|cores| cores.acquit());
+                self.down.insert(key);
+                let (onset, before) = (series.onset, series.before);
+                self.report(&case, Source::Series(key), size, (before, onset), outcome);
+            }
+            Step::Recovered => self.recover(key, outcome),
+            Step::Suspect(size) if size >= case.limits.notify => self.ask_again(&case, false, outcome),
+            Step::Mending if healed || case.stream.sentinel => self.ask_again(&case, false, outcome),
+            Step::Mending | Step::Suspect(_) | Step::Steady => {}
+        }
+        if matches!(step, Step::Steady | Step::Recovered) {
+            self.compare_with_peers(&case, context, outcome);
+        }
+        self.settle_requests(&case, step, outcome);
+    }
+
+    fn open_case<'a>(&mut self, mut point: Point, context: &Context<'a>) -> Case<'a> {
+        let stream = context.catalogue.get(point.key);
+        let own = self.tracks.get_index_of(&point.key);
+        let stand_in = self.stand_in(point, stream, own);
+        point.key = stand_in.unwrap_or(point.key);
+        let index = own.filter(|_| stand_in.is_none()).unwrap_or_else(|| self.track_index(point.key));
+        let limits =
+            self.tracks[index].limits.unwrap_or_else(|| self.limits_for(&stream.metric, context.settings));
+        self.tracks[index].limits = Some(limits);
+        let explained = self.is_explained(stream, point.key, self.tracks[index].series.last_good());
+        let allowance =
+            if explained { 0.0 } else { stream.exposure.allowance(point.key.scope, point.key.band) };
+        Case { point, stream, limits: context.settings.limits(limits), index, allowance, explained }
+    }
+
+    fn track_index(&mut self, key: Key) -> usize {
+        // Doubling would waste a third of the collector's memory.
+        if self.tracks.len() == self.tracks.capacity() {
+            self.tracks.reserve_exact(1 + self.tracks.len() / 8);
+        }
+        let entry = self.tracks.entry(key);
+        let index = entry.index();
+        entry.or_insert_with(|| Track { first_seen: self.time, ..Track::default() });
+        index
+    }
+
+    fn is_explained(&self, stream: &Stream, key: Key, last_good: Moment) -> bool {
+        let changes = self.changes_after(last_good);
+        !changes.is_empty() && cause::explain(&stream.metric, key.scope.place(), &changes).is_some()
+    }
+
+    /// The series of another load band that takes this value. A band with no past must not learn
+    /// a fault as its baseline, and a repair must be seen whatever the load is by then.
+    fn stand_in(&self, point: Point, stream: &Stream, own: Option<usize>) -> Option<Key> {
+        let armed = own.is_some_and(|index| self.tracks[index].series.is_armed());
+        if self.down.contains(&point.key) || (self.elastic && point.key.scope.place().is_some()) {
+            return None;
+        }
+        if let Some(&down) = self.down.range(point.key.all_bands()).next() {
+            return (!armed || self.healed >= Some(self.tracks[&down].series.onset)).then_some(down);
+        }
+        if armed || self.facts.last_change().is_none() {
+            return None;
+        }
+        let mut others = (0..10).chain([CONTENDED]).map(|band| Key { band, ..point.key });
+        others.find(|key| {
+            self.tracks.get(key).is_some_and(|Track { series, .. }| {
+                let far_below = series.is_armed() && series.baseline() - point.speed >= ACROSS_BANDS;
+                far_below && self.is_explained(stream, *key, series.last_good())
+            })
+        })
+    }
+
+    /// Runs the test for one bad core. A value that may be such a core's stays out of the host's series.
+    fn speaks_for_the_host(&mut self, case: &Case, outcome: &mut Outcome) -> bool {
+        let Place::Core(cpu) = case.point.place else { return true };
+        let key = case.point.key;
+        let Track { series, cores, last_cpu, .. } = &mut self.tracks[case.index];
+        let repeated = std::mem::replace(last_cpu, cpu as u16) == cpu as u16;
+        let on_every_core = case.stream.sentinel || case.stream.metric == cause::JITTER;
+        if !on_every_core || key.band == CONTENDED || !series.is_armed() || self.cpus.len() < 2 {
+            return !self.symptoms.keys().any(|source| matches!(source, Source::Core(_, bad) if *bad == cpu));
+        }
+        if series.is_down() {
+            return true;
+        }
+        let limit = case.limits.notify.max(case.limits.list).max(case.allowance).max(4.0 * series.noise());
+        let residual = series.baseline() - case.point.speed;
+        let cores = cores.get_or_insert_default();
+        match cores.add(cpu, residual, limit, case.stream.exposure != Exposure::Shared, self.time) {
+            CoreStep::Good => return !cores.is_outlier(cpu, limit),
+            CoreStep::Low => {
+                self.ask_again(case, true, outcome);
+                return !repeated;
+            }
+            CoreStep::Down(core) => {
+                self.report(case, Source::Core(key, cpu), core.size, (core.onset, core.onset), outcome);
+            }
+            CoreStep::Mending => outcome.wanted.push((case.stream.metric.clone(), case.point.place)),
+            CoreStep::Recovered => outcome.events.push(Event::Gone(Source::Core(key, cpu))),
+        }
+        false
+    }
+
+    /// A recovery in one load band holds for all.
+    fn recover(&mut self, key: Key, outcome: &mut Outcome) {
+        for band in self.down.extract_if(key.all_bands(), |_| true) {
+            self.tracks[&band].series.recover();
+            self.primed.remove(&band);
+            outcome.events.push(Event::Gone(Source::Series(band)));
+        }
+    }
+
+    /// Makes a symptom of a drop that began between the two times of `start`, unless it is too young to list.
+    pub(super) fn report(
+        &self,
+        case: &Case,
+        source: Source,
+        size: f32,
+        start: (Moment, Moment),
+        out: &mut Outcome,
+    ) {
+        let (limits, (before, onset)) = (case.limits, start);
+        let age = self.time - onset;
+        let certain = case.explained && size >= limits.notify;
+        if self.guest && !certain && age < GUEST_DIPS_LAST.min(limits.notify_after) {
+            return;
+        }
+        let neighbourly = self.guest && cause::is_shared_with_neighbours(&case.stream.metric);
+        let lasting =
+            certain || age >= if neighbourly { limits.neighbour_after } else { limits.notify_after };
+        let severity = match size {
+            _ if !lasting || size < limits.notify => Severity::Info,
+            _ if size < limits.critical => Severity::Warning,
+            _ => Severity::Critical,
+        };
+        let place = if matches!(source, Source::Core(..)) {
+            Some(case.point.place)
+        } else {
+            case.point.key.scope.place()
+        };
+        let (metric, size) = (Some(case.stream.metric.clone()), Some(size));
+        let symptom = Symptom { source, metric, place, size, onset, before, severity, lasting, detail: None };
+        out.events.push(Event::Present(symptom));
+    }
+}

@@ -1,0 +1,248 @@
+//! Everything that the detectors remember about one host.
+
+mod judge;
+mod peer;
+mod requests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use roofwatch_model::{Labels, Name, Place, Report, facts, metric};
+use serde::{Deserialize, Serialize};
+
+pub use self::judge::{Context, Point};
+use crate::{
+    Map, Settings,
+    catalogue::{Catalogue, Key},
+    cause::Setting,
+    conditions::CONTENDED,
+    cores::Cores,
+    fact_log::{Change, FactLog},
+    incident::IncidentId,
+    integrity::Integrity,
+    inventory::{self, Inventory},
+    scale::{DAY, Moment},
+    series::Series,
+    symptom::{Event, Source},
+};
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Host {
+    pub name: String,
+    /// The store's position of the newest report that this state includes.
+    pub cursor: u64,
+    pub time: Moment,
+    pub interval: Moment,
+    pub facts: FactLog,
+    pub labels: Labels,
+    pub inventory: Inventory,
+    pub integrity: Integrity,
+    pub tracks: Map<Key, Track>,
+    /// The series that are down, with an alert or still too young for one.
+    pub down: BTreeSet<Key>,
+    pub symptoms: BTreeMap<Source, IncidentId>,
+    /// Its newest incidents, which a new symptom may belong to.
+    pub incidents: Vec<IncidentId>,
+    /// Rollouts that may have reached it.
+    pub primed: BTreeMap<Key, Primed>,
+    /// The changes that its open alerts are blamed on.
+    pub blamed: Vec<Change>,
+    /// When one of those was last undone.
+    healed: Option<Moment>,
+    /// The onset of the newest accepted drop.
+    pub accepted: Option<Moment>,
+    /// It said goodbye, or an operator said that it is gone.
+    pub left: bool,
+    /// Facts that every value needs, read once.
+    guest: bool,
+    elastic: bool,
+    cpus: Vec<u32>,
+    /// Others' share of its CPUs, in percent.
+    pub load: u8,
+    usual_interrupts: f32,
+    last_interrupts: f32,
+    /// When it was last asked for the series that its alerts wait for.
+    reminded: Moment,
+    #[serde(skip)]
+    pub class: Option<usize>,
+    /// When its last report arrived, by the collector's clock.
+    #[serde(skip)]
+    pub heard: Heard,
+    #[serde(skip)]
+    pub unsaved: bool,
+}
+
+#[derive(Debug, Default, Clone, Copy, PartialEq)]
+pub enum Heard {
+    #[default]
+    NotSinceStart,
+    SinceLastTick,
+    At(Moment),
+}
+
+/// A series, with what the host's other tests keep beside it.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Track {
+    pub series: Series,
+    pub cores: Option<Box<Cores>>,
+    /// The smallest drop that counts as a rollout, by the limits and the load of its last value.
+    pub least_rollout: f32,
+    first_seen: Moment,
+    last_cpu: u16,
+    /// Requests to measure again since the last settled value.
+    asked: u8,
+    /// Counts values, so that costly tests can run on some of them only.
+    turn: u8,
+    /// Which of the settings' limits apply.
+    #[serde(skip)]
+    limits: Option<u8>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Primed {
+    pub incident: IncidentId,
+    pub size: f32,
+    pub onset: Moment,
+    pub values_left: u8,
+}
+
+/// What a host's tests found in one report.
+#[derive(Default)]
+pub struct Outcome {
+    pub events: Vec<Event>,
+    pub wanted: Vec<(Name, Place)>,
+}
+
+/// Series of old probe versions and rare load bands are forgotten after this time.
+const FORGOTTEN_AFTER: Moment = 90 * DAY;
+
+impl Host {
+    pub fn is_guest(&self) -> bool {
+        self.guest
+    }
+
+    pub fn is_ephemeral(&self) -> bool {
+        self.labels.get("ephemeral").is_some_and(|value| !["false", "no", "0"].contains(&value.as_str()))
+    }
+
+    /// What a matcher's key means on this host.
+    pub fn value_of(&self, key: &str) -> Option<&str> {
+        if key == "host" {
+            return Some(&self.name);
+        }
+        self.labels.get(key).or_else(|| self.facts.now.get(key)).map(String::as_str)
+    }
+
+    /// Whether these facts are of other hardware, to which nothing learned so far applies.
+    pub fn is_replaced_by(&self, report: &Report) -> bool {
+        let differs =
+            |key| self.facts.now.get(key).zip(report.facts.get(key)).is_some_and(|(old, new)| old != new);
+        differs(facts::CPU_MODEL) || differs(facts::PRODUCT)
+    }
+
+    /// Takes over a report's name, labels and facts. Returns the changed facts, if anything is new.
+    pub fn describe(&mut self, name: &str, report: &Report) -> Option<Vec<Change>> {
+        let same_facts = report.facts.is_empty() || self.facts.now == report.facts;
+        if same_facts && self.name == name && self.labels == report.labels && self.class.is_some() {
+            return None;
+        }
+        (self.name, self.labels) = (name.to_owned(), report.labels.clone());
+        self.tracks.values_mut().for_each(|track| track.limits = None);
+        if same_facts {
+            return Some(Vec::new());
+        }
+        let mut changes = self.facts.update(&report.facts, self.time);
+        self.inventory.update(&report.facts);
+        self.guest = report.facts.get(facts::GUEST).is_some_and(|value| value == "yes");
+        self.elastic = inventory::is_elastic(&report.facts);
+        self.cpus = facts::cpus(&report.facts, facts::CPUS_ALLOWED).unwrap_or_default().iter().collect();
+        if self.elastic {
+            self.facts.forget(facts::CPUS_ALLOWED, 0);
+            changes.retain(|change| change.key != facts::CPUS_ALLOWED);
+        }
+        let undone = |blamed: &mut Change| changes.iter().any(|c| c.key == blamed.key && c.to == blamed.from);
+        for blamed in self.blamed.extract_if(.., undone) {
+            self.facts.forget(&blamed.key, blamed.time);
+            self.healed = Some(self.time);
+        }
+        Some(changes)
+    }
+
+    /// Notes what the host was doing, which is evidence and never a fault.
+    pub fn note(&mut self, report: &Report) {
+        for value in &report.measurements {
+            if value.metric == metric::LOAD_CPU {
+                self.load = (value.value * 100.0) as u8;
+            } else if value.metric == metric::INTERRUPTS && value.value.is_finite() {
+                let rate = value.value as f32;
+                let usual = if self.usual_interrupts > 0.0 { self.usual_interrupts } else { rate };
+                self.usual_interrupts = usual + (rate.min(2.0 * usual) - usual) / 256.0;
+                self.last_interrupts = rate.max(0.8 * self.last_interrupts);
+            }
+        }
+    }
+
+    pub fn setting(&self) -> Setting {
+        let flooded = self.last_interrupts > (3.0 * self.usual_interrupts).max(1000.0);
+        Setting {
+            guest: self.guest,
+            numa: self.facts.now.keys().filter(|key| key.starts_with(facts::NODE_MEMORY_PREFIX)).count() > 1,
+            interrupts: flooded.then_some((self.usual_interrupts, self.last_interrupts)),
+        }
+    }
+
+    /// The changes that may have caused what began after `last_good`. A fault can take a few reports to show.
+    pub fn changes_after(&self, last_good: Moment) -> Vec<Change> {
+        let from = last_good - 3 * self.interval - 1;
+        if self.facts.last_change() > Some(from) { self.facts.since(from) } else { Vec::new() }
+    }
+
+    /// Makes what a source sees now its baseline.
+    pub fn accept(&mut self, source: &Source, size: f32) {
+        let track = source.key().and_then(|key| self.tracks.get_mut(&key));
+        match (source, track) {
+            (Source::Series(key), Some(track)) => {
+                track.series.accept();
+                self.down.remove(key);
+            }
+            (Source::Core(_, cpu), Some(track)) => {
+                track.cores.iter_mut().for_each(|cores| cores.accept(*cpu))
+            }
+            (Source::Peer(_), Some(track)) => track.series.waived += size,
+            (Source::CpusLost | Source::MemoryLost, _) => self.inventory.accept(source),
+            (Source::CorrectedErrors, _) => self.integrity.accept_corrected_errors(),
+            (Source::Silence, _) => self.left = true,
+            _ => {}
+        }
+    }
+
+    pub fn forget_stale_series(&mut self) {
+        let alerting: BTreeSet<Key> = self.symptoms.keys().filter_map(Source::key).collect();
+        let recent = self.time - FORGOTTEN_AFTER;
+        self.tracks.retain(|key, track| track.series.seen >= recent || alerting.contains(key));
+        self.down.retain(|key| self.tracks.contains_key(key));
+        self.primed.retain(|key, _| self.tracks.contains_key(key));
+    }
+
+    /// The smallest drop that each sentinel shows, in its best load band. Empty while the host is learning.
+    pub fn visible_drops(&self, catalogue: &Catalogue, settings: &Settings) -> Vec<f64> {
+        let mut best: BTreeMap<&str, f32> = BTreeMap::new();
+        for (&key, track) in self.tracks.iter().filter(|(_, track)| track.series.is_armed()) {
+            let stream = catalogue.get(key);
+            if stream.sentinel {
+                let least = settings.limits(self.limits_for(&stream.metric, settings)).list;
+                let visible = track.series.visible(least.max(stream.exposure.allowance(key.scope, key.band)));
+                best.entry(&stream.metric).and_modify(|known| *known = known.min(visible)).or_insert(visible);
+            }
+        }
+        best.into_values().map(crate::scale::share_lost).collect()
+    }
+
+    /// Whether its own work competed with a probe of its last report.
+    pub fn is_contended(&self) -> bool {
+        self.tracks.iter().any(|(key, track)| key.band == CONTENDED && track.series.seen == self.time)
+    }
+
+    pub fn limits_for(&self, metric: &str, settings: &Settings) -> u8 {
+        settings.choose(|key| if key == "metric" { Some(metric) } else { self.value_of(key) })
+    }
+}

@@ -1,0 +1,48 @@
+//! A host against the others of its class, which finds those that were slow from the first day.
+
+use super::{Context, Host, Outcome, judge::Case};
+use crate::symptom::{Event, Source};
+
+/// A new host is judged from this many values.
+const FIRST_VERDICT: u16 = 4;
+/// From this many values on, the baseline moves so slowly that every eighth value is enough.
+const SETTLED: u16 = 48;
+/// A gap must be this many standard errors of the host's level beyond the limit.
+const STANDARD_ERRORS: f32 = 1.5;
+
+impl Host {
+    pub(super) fn compare_with_peers(&mut self, case: &Case, context: &Context, outcome: &mut Outcome) {
+        let key = case.point.key;
+        let track = &mut self.tracks[case.index];
+        track.turn = track.turn.wrapping_add(1);
+        let (series, values) = (&track.series, track.series.learned());
+        let firing = self.symptoms.contains_key(&Source::Peer(key));
+        if values >= SETTLED && !track.turn.is_multiple_of(8) && !firing {
+            return;
+        }
+        let Some(norm) = context.norms.get(&key) else { return };
+        let limit = case.limits.peer.max(norm.reach).max(case.allowance);
+        let gap = norm.level - series.baseline() - series.waived;
+        if gap < limit && !firing {
+            return;
+        }
+        if values < FIRST_VERDICT {
+            return self.ask_again(case, false, outcome);
+        }
+        let error = series.noise().max(norm.noise) / f32::from(values).sqrt();
+        let gap_now = gap + series.shortfall(16);
+        if firing && gap_now + series.noise() / 2.0 < limit / 2.0 {
+            outcome.events.push(Event::Gone(Source::Peer(key)));
+        } else if gap_now >= limit / 2.0 && gap >= limit + STANDARD_ERRORS * error {
+            let first_seen = track.first_seen;
+            self.report(case, Source::Peer(key), gap, (first_seen, first_seen), outcome);
+            // In a class that varies widely, the slow end is worth listing but is no fault.
+            if let Some(Event::Present(symptom)) = outcome.events.last_mut()
+                && symptom.source == Source::Peer(key)
+                && gap.min(gap_now) < 1.5 * norm.reach + 2.0 * STANDARD_ERRORS * error
+            {
+                symptom.severity = roofwatch_model::alert::Severity::Info;
+            }
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! When to ask a daemon to measure again, and where.
+
+use std::ops::Bound;
+
+use roofwatch_model::Place;
+
+use super::{Host, Outcome, judge::Case};
+use crate::{
+    catalogue::{Catalogue, Key, Scope},
+    cause,
+    conditions::Exposure,
+    fact_log::Change,
+    series::Step,
+    symptom::Source,
+};
+
+/// Enough to confirm a drop or a recovery. After that, the schedule's own values decide.
+const MOST_REQUESTS: u8 = 10;
+
+impl Host {
+    /// The next core shows whether the whole host is slow, and the same core whether that one is.
+    pub(super) fn ask_again(&mut self, case: &Case, same_core: bool, outcome: &mut Outcome) {
+        let track = &mut self.tracks[case.index];
+        // Time lost is counted over an interval, and cannot be measured on request.
+        if track.asked >= MOST_REQUESTS || case.stream.sense == crate::scale::Sense::ShareLost {
+            return;
+        }
+        track.asked += 1;
+        let place = if same_core { case.point.place } else { self.next_place(case.point.key, case.index) };
+        outcome.wanted.push((case.stream.metric.clone(), place));
+        if same_core {
+            outcome.wanted.push((case.stream.metric.clone(), self.next_place(case.point.key, case.index)));
+        }
+    }
+
+    /// Requests are paid back one by one, so that a restless series cannot keep its daemon measuring.
+    pub(super) fn settle_requests(&mut self, case: &Case, step: Step, outcome: &Outcome) {
+        let track = &mut self.tracks[case.index];
+        let asking = outcome.wanted.last().is_some_and(|(metric, _)| *metric == case.stream.metric);
+        match step {
+            Step::Recovered => track.asked = 0,
+            Step::Steady | Step::Down(_) if !asking => track.asked = track.asked.saturating_sub(1),
+            _ => {}
+        }
+    }
+
+    fn next_place(&self, key: Key, index: usize) -> Place {
+        let Scope::Cores(kind) = key.scope else { return key.scope.place().unwrap_or(Place::Host) };
+        let last = u32::from(self.tracks[index].last_cpu);
+        let of_kind = roofwatch_model::facts::CPU_KIND_PREFIX.to_owned() + &kind.to_string();
+        let of_kind: Option<Vec<u32>> =
+            roofwatch_model::facts::cpus(&self.facts.now, &of_kind).map(|cpus| cpus.iter().collect());
+        let cpus = of_kind.as_ref().unwrap_or(&self.cpus);
+        let next = cpus.get(cpus.partition_point(|&cpu| cpu <= last)).or(cpus.first());
+        Place::Core(next.copied().unwrap_or(last))
+    }
+
+    /// Asks for what the changed facts may have slowed or mended, unless this report had it.
+    pub fn ask_after(&mut self, changes: &[Change], catalogue: &Catalogue, outcome: &mut Outcome) {
+        let setup: Vec<Change> = changes.iter().filter(|change| change.is_setup()).cloned().collect();
+        if setup.is_empty() {
+            return;
+        }
+        self.tracks.values_mut().for_each(|track| track.asked = 0);
+        for (index, (&key, track)) in self.tracks.iter().enumerate() {
+            let stream = catalogue.get(key);
+            let touched = cause::explain(&stream.metric, key.scope.place(), &setup).is_some();
+            let measurable = !matches!(stream.exposure, Exposure::Demand | Exposure::None);
+            let due = track.series.is_down() || touched && track.series.is_armed();
+            if due && measurable && track.series.seen < self.time {
+                outcome.wanted.push((stream.metric.clone(), self.next_place(key, index)));
+            }
+        }
+    }
+
+    /// Asks for the drops that the schedule seldom revisits: often while they are young, then hourly.
+    pub fn remind(&mut self, catalogue: &Catalogue, outcome: &mut Outcome) {
+        let onsets = self.down.iter().map(|key| self.tracks[key].series.onset);
+        let cores = self.symptoms.range((Bound::Unbounded, Bound::Excluded(Source::CpusLost)));
+        let bad_cores: Vec<(Key, u32)> = cores
+            .filter_map(
+                |(source, _)| if let Source::Core(key, cpu) = *source { Some((key, cpu)) } else { None },
+            )
+            .collect();
+        let youngest = onsets.max().map(|onset| (self.time - onset) / 4);
+        let Some(pause) = youngest.or((!bad_cores.is_empty()).then_some(2 * self.interval)) else { return };
+        let pause = pause.min(60 * self.interval);
+        if self.time - self.reminded < pause {
+            return;
+        }
+        self.reminded = self.time;
+        for &key in &self.down {
+            let Some((index, _, track)) = self.tracks.get_full(&key) else { continue };
+            let stream = catalogue.get(key);
+            if self.time - track.series.seen > pause && stream.sense != crate::scale::Sense::ShareLost {
+                outcome.wanted.push((stream.metric.clone(), self.next_place(key, index)));
+            }
+        }
+        let on_core = |(key, cpu)| (catalogue.get(key).metric.clone(), Place::Core(cpu));
+        outcome.wanted.extend(bad_cores.into_iter().map(on_core));
+    }
+}

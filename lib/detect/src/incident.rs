@@ -1,0 +1,128 @@
+//! Symptoms that belong together. One incident is one alert.
+
+use std::collections::BTreeMap;
+
+use roofwatch_model::alert::{AlertKind, Announcement, Severity};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    HostId,
+    catalogue::Key,
+    cause::Setting,
+    fact_log::{Change, Fact},
+    scale::Moment,
+    symptom::{Source, Symptom},
+};
+
+pub type IncidentId = u64;
+
+pub fn alert_id(id: IncidentId) -> String {
+    format!("a{id}")
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Entry {
+    pub host: String,
+    pub symptom: Symptom,
+    pub joined: Moment,
+    pub active: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Incident {
+    pub kind: AlertKind,
+    pub entries: BTreeMap<(HostId, Source), Entry>,
+    /// How many of the entries are active.
+    pub active: usize,
+    /// The worst that it has been. An alert that wavered between two severities would notify twice.
+    pub severity: Severity,
+    pub fired: Moment,
+    /// Its first symptom began between these times.
+    pub before: Moment,
+    pub onset: Moment,
+    /// What changed at the onset or, for a peer alert, how the host differs from its class.
+    pub changes: Vec<Change>,
+    /// The change that other hosts may get too, and so join.
+    pub fact: Option<Fact>,
+    /// Evidence besides the changes.
+    pub notes: Vec<String>,
+    pub setting: Setting,
+    /// For a rollout, how far it takes each series down, and the classes that it has reached.
+    pub sizes: BTreeMap<Key, f32>,
+    pub classes: Vec<String>,
+    /// Other hosts may follow until then, so nobody is told before.
+    pub gather_until: Moment,
+    /// Nothing has been wrong since then.
+    pub calm_since: Option<Moment>,
+    pub silenced: bool,
+    pub announced: Option<Announcement>,
+}
+
+impl Incident {
+    pub fn new(kind: AlertKind, before: Moment, onset: Moment, fired: Moment) -> Self {
+        Self {
+            kind,
+            entries: BTreeMap::new(),
+            active: 0,
+            severity: Severity::Info,
+            fired,
+            before,
+            onset,
+            changes: Vec::new(),
+            fact: None,
+            notes: Vec::new(),
+            setting: Setting::default(),
+            sizes: BTreeMap::new(),
+            classes: Vec::new(),
+            gather_until: 0,
+            calm_since: None,
+            silenced: false,
+            announced: None,
+        }
+    }
+
+    /// Adds or renews an entry. Returns whether more than its size changed.
+    pub fn put(&mut self, host: HostId, mut entry: Entry) -> bool {
+        let spreading = self.kind == AlertKind::Rollout && entry.symptom.lasting;
+        let severity = entry.symptom.severity.max(if spreading { Severity::Warning } else { Severity::Info });
+        let worse = entry.active && severity > self.severity;
+        if worse {
+            self.severity = severity;
+        }
+        let key = (host, entry.symptom.source.clone());
+        let known = self.entries.get(&key);
+        let was_active = known.is_some_and(|known| known.active);
+        if let Some(known) = known {
+            (entry.joined, entry.symptom.onset) = (known.joined, known.symptom.onset);
+        }
+        self.active = self.active + usize::from(entry.active) - usize::from(was_active);
+        self.calm_since = self.calm_since.filter(|_| self.active == 0);
+        self.entries.insert(key, entry);
+        worse || !was_active
+    }
+
+    pub fn learn(&mut self, changes: &[Change]) {
+        let new = |change: &&Change| self.changes.iter().all(|known| known.key != change.key);
+        let new: Vec<Change> = changes.iter().filter(new).cloned().collect();
+        self.changes.extend(new);
+    }
+
+    /// Whether something that began between these two times may have begun with this.
+    pub fn began_with(&self, before: Moment, onset: Moment, slack: Moment) -> bool {
+        before <= self.onset + slack && onset >= self.before - slack
+    }
+
+    /// Its host, if no other can join.
+    pub fn sole_host(&self) -> Option<HostId> {
+        let open_to_others = match self.kind {
+            AlertKind::OwnPast | AlertKind::Integrity => false,
+            AlertKind::Peer => self.fact.is_some(),
+            AlertKind::Rollout | AlertKind::Silent => true,
+        };
+        self.entries.keys().next().map(|(host, _)| *host).filter(|_| !open_to_others)
+    }
+
+    pub fn active_entries(&self) -> impl Iterator<Item = (HostId, &Entry)> {
+        self.entries.iter().filter(|(_, entry)| entry.active).map(|((host, _), entry)| (*host, entry))
+    }
+}

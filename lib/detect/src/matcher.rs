@@ -1,0 +1,100 @@
+//! Terms such as `host=web-*` or `kernel.release!=6.8.*`, all of which must hold.
+
+use wildmatch::WildMatch;
+
+#[derive(Debug, Clone)]
+pub struct Matcher(Vec<Term>);
+
+#[derive(Debug, Clone)]
+struct Term {
+    key: String,
+    pattern: WildMatch,
+    wanted: bool,
+}
+
+#[derive(Debug, thiserror::Error, PartialEq)]
+pub enum BadMatcher {
+    #[error("nothing to match: give terms such as host=web-1 or kernel.release=6.8.*")]
+    Empty,
+    #[error("{0:?} is not a term such as host=web-*, rack=r12 or kernel.release!=6.8.*")]
+    Term(String),
+    #[error("a matcher has at most {MOST_TERMS} terms of {LONGEST_TERM} bytes")]
+    TooLong,
+}
+
+const MOST_TERMS: usize = 32;
+const LONGEST_TERM: usize = 1024;
+
+impl Matcher {
+    pub fn parse(terms: &[impl AsRef<str>]) -> Result<Self, BadMatcher> {
+        if terms.is_empty() {
+            return Err(BadMatcher::Empty);
+        }
+        if terms.len() > MOST_TERMS || terms.iter().any(|term| term.as_ref().len() > LONGEST_TERM) {
+            return Err(BadMatcher::TooLong);
+        }
+        terms.iter().map(|term| Term::parse(term.as_ref())).collect::<Result<_, _>>().map(Self)
+    }
+
+    /// A key that `value_of` does not know has the empty value.
+    pub fn matches<'a>(&self, value_of: impl Fn(&str) -> Option<&'a str>) -> bool {
+        self.0.iter().all(|term| term.pattern.matches(value_of(&term.key).unwrap_or("")) == term.wanted)
+    }
+
+    /// Whether the terms about `key`, if there are any, hold for `value`.
+    pub fn allows(&self, key: &str, value: &str) -> bool {
+        self.0.iter().filter(|term| term.key == key).all(|term| term.pattern.matches(value) == term.wanted)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|term| term.key.as_str())
+    }
+}
+
+impl Term {
+    fn parse(text: &str) -> Result<Self, BadMatcher> {
+        let bad = || BadMatcher::Term(text.to_owned());
+        let (key, pattern) = text.split_once('=').ok_or_else(bad)?;
+        let (key, wanted) = key.strip_suffix('!').map_or((key, true), |key| (key, false));
+        // `==` and `=~` are other tools' operators; as patterns they would quietly match nothing.
+        if key.trim().is_empty() || pattern.starts_with(['=', '~']) {
+            return Err(bad());
+        }
+        Ok(Self { key: key.trim().to_owned(), pattern: WildMatch::new(pattern.trim()), wanted })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    #[test]
+    fn all_terms_must_hold() {
+        let matcher = Matcher::parse(&["host=web-*", "rack != r1"]).unwrap();
+        let host = |name: &'static str, rack| move |key: &str| if key == "host" { Some(name) } else { rack };
+        assert!(matcher.matches(host("web-1", Some("r2"))));
+        assert!(matcher.matches(host("web-1", None)));
+        assert!(!matcher.matches(host("web-1", Some("r1"))));
+        assert!(!matcher.matches(host("db-1", Some("r2"))));
+    }
+
+    #[test]
+    fn other_tools_operators_are_refused() {
+        for term in ["host", "=x", "host=~web.*", "host==web"] {
+            assert_eq!(Matcher::parse(&[term]).unwrap_err(), BadMatcher::Term(term.to_owned()));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+        #[test]
+        fn a_term_and_its_negation_disagree(pattern in "[ab*?]{0,6}", value in "[ab]{0,6}") {
+            let holds = |operator| {
+                Matcher::parse(&[format!("key{operator}{pattern}")]).unwrap().matches(|_| Some(&value))
+            };
+            prop_assert_ne!(holds("="), holds("!="));
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! What an operator can tell the detectors: accept a drop, or keep quiet about it for a while.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use roofwatch_model::{
+    Name,
+    alert::{Acceptance, Alert, AlertKind, CauseName, Order, Receipt, Silence},
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    BadMatcher, Engine, HostId, Matcher,
+    book::Ending,
+    fact_log::Change,
+    host::Host,
+    incident::{self, Entry, Incident, IncidentId},
+    scale::{self, Moment},
+    symptom::{Source, Symptom},
+    wording,
+};
+
+const MOST_STANDING: usize = 1000;
+/// The keys that describe an alert. All others are a host's labels and facts.
+const ALERT_KEYS: [&str; 5] = ["alert", "host", "kind", "cause", "metric"];
+
+#[derive(Debug, thiserror::Error)]
+pub enum OrderError {
+    #[error(transparent)]
+    Matcher(#[from] BadMatcher),
+    #[error("no host has a label or fact {0:?}; the other keys are alert, host, kind, cause and metric")]
+    UnknownKey(String),
+    #[error("no {key} matches; it is one of {}", known.join(", "))]
+    UnknownValue { key: &'static str, known: &'static [&'static str] },
+    #[error("no firing alert matches {0}; `roofwatch alerts` lists them")]
+    NothingMatches(String),
+    #[error("there is no silence or acceptance {0:?}; `roofwatch silence --list` shows them")]
+    UnknownId(String),
+    #[error("the silence would end in the past, at {0}")]
+    Expired(Timestamp),
+    #[error("there are {MOST_STANDING} silences and acceptances already; revoke some first")]
+    TooMany,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Standing {
+    last_id: u64,
+    silences: Vec<Silence>,
+    acceptances: Vec<Acceptance>,
+    /// Set until the change is stored, and until each alert has been tried against it.
+    #[serde(skip)]
+    pub unsaved: bool,
+    #[serde(skip)]
+    applied: bool,
+}
+
+impl Standing {
+    fn new_id(&mut self, prefix: char) -> Result<String, OrderError> {
+        if self.silences.len() + self.acceptances.len() >= MOST_STANDING {
+            return Err(OrderError::TooMany);
+        }
+        (self.last_id, self.unsaved, self.applied) = (self.last_id + 1, true, false);
+        Ok(format!("{prefix}{}", self.last_id))
+    }
+
+    fn revoke(&mut self, id: &str) -> Result<(), OrderError> {
+        let silences = self.silences.extract_if(.., |silence| silence.id == id).count();
+        let acceptances = self.acceptances.extract_if(.., |acceptance| acceptance.id == id).count();
+        (self.unsaved, self.applied) = (true, false);
+        if silences + acceptances == 0 { Err(OrderError::UnknownId(id.to_owned())) } else { Ok(()) }
+    }
+}
+
+impl Engine {
+    pub fn order(&mut self, order: &Order, now: Timestamp) -> Result<Receipt, OrderError> {
+        let (id, alerts) = match order {
+            Order::Accept { matcher } => self.accept(matcher, now)?,
+            Order::Silence { matcher: terms, until, comment } => {
+                let matcher = self.checked(terms)?;
+                if *until <= now {
+                    return Err(OrderError::Expired(*until));
+                }
+                let id = self.standing.new_id('s')?;
+                let (terms, until, comment) = (terms.clone(), *until, comment.clone());
+                self.standing.silences.push(Silence { id: id.clone(), matcher: terms, until, comment });
+                (Some(id), self.matching(&matcher).into_iter().map(|(alert, ..)| alert).collect())
+            }
+            Order::Revoke { id } => self.standing.revoke(id).map(|()| (Some(id.clone()), BTreeSet::new()))?,
+            Order::List => (None, BTreeSet::new()),
+        };
+        self.apply_silences(scale::moment(now));
+        Ok(Receipt {
+            id,
+            alerts: alerts.into_iter().map(incident::alert_id).collect(),
+            silences: self.standing.silences.clone(),
+            acceptances: self.standing.acceptances.clone(),
+        })
+    }
+
+    /// A misspelt key would match nothing, and the operator would believe otherwise.
+    fn checked(&self, terms: &[String]) -> Result<Matcher, OrderError> {
+        let matcher = Matcher::parse(terms)?;
+        let known =
+            |key: &&str| ALERT_KEYS.contains(key) || self.hosts.values().any(|h| h.value_of(key).is_some());
+        if let Some(key) = matcher.keys().find(|key| !known(key)) {
+            return Err(OrderError::UnknownKey(key.to_owned()));
+        }
+        for (key, known) in [("kind", AlertKind::NAMES), ("cause", CauseName::NAMES)] {
+            if !known.iter().any(|value| matcher.allows(key, value)) {
+                return Err(OrderError::UnknownValue { key, known });
+            }
+        }
+        Ok(matcher)
+    }
+
+    fn matching(&self, matcher: &Matcher) -> Vec<(IncidentId, HostId, Symptom)> {
+        let mut found = Vec::new();
+        for (&id, incident) in &self.book.open {
+            let alert = wording::alert(id, incident);
+            let entries =
+                incident.active_entries().filter(|(host, entry)| self.holds(matcher, &alert, *host, entry));
+            found.extend(entries.map(|(host, entry)| (id, host, entry.symptom.clone())));
+        }
+        found
+    }
+
+    fn holds(&self, matcher: &Matcher, alert: &Alert, host: HostId, entry: &Entry) -> bool {
+        matcher.matches(|key| match key {
+            "alert" => Some(&alert.id),
+            "kind" => Some(alert.kind.name()),
+            "cause" => Some(alert.cause.name.name()),
+            "metric" => entry.symptom.metric.as_deref(),
+            _ => self.hosts.get(&host)?.value_of(key),
+        })
+    }
+
+    fn accept(
+        &mut self,
+        terms: &[String],
+        now: Timestamp,
+    ) -> Result<(Option<String>, BTreeSet<IncidentId>), OrderError> {
+        let matcher = self.checked(terms)?;
+        let of_hosts = |key: &str| !ALERT_KEYS.contains(&key);
+        let stands =
+            matcher.keys().any(of_hosts) && matcher.keys().all(|key| of_hosts(key) || key == "metric");
+        let mut found = self.matching(&matcher);
+        // Accepting a kernel must not wave through a host with that kernel that corrupts data.
+        found.retain(|(.., symptom)| {
+            !stands || matches!(symptom.source.kind(), AlertKind::OwnPast | AlertKind::Peer)
+        });
+        if found.is_empty() && !stands {
+            return Err(OrderError::NothingMatches(terms.join(" ")));
+        }
+        let id = stands.then(|| self.standing.new_id('k')).transpose()?;
+        let mut drops: BTreeMap<Name, f64> = BTreeMap::new();
+        for (_, host, symptom) in &found {
+            if let (Some(metric), Some(size)) = (&symptom.metric, symptom.size) {
+                let largest = drops.entry(metric.clone()).or_default();
+                *largest = largest.max(scale::share_lost(size));
+            }
+            self.accept_symptom(
+                *host,
+                symptom,
+                scale::moment(now),
+                !matcher.keys().any(|key| key == "metric"),
+            );
+        }
+        if let Some(id) = id.clone() {
+            let drops = drops.into_iter().collect();
+            self.standing.acceptances.push(Acceptance { id, matcher: terms.to_vec(), since: now, drops });
+        }
+        Ok((id, found.into_iter().map(|(alert, ..)| alert).collect()))
+    }
+
+    fn accept_symptom(&mut self, id: HostId, symptom: &Symptom, now: Moment, with_its_kin: bool) {
+        let host = &mut self.hosts[&id];
+        host.accept(&symptom.source, symptom.size.unwrap_or_default());
+        if with_its_kin && symptom.source.kind() == AlertKind::OwnPast {
+            host.accepted = host.accepted.max(Some(symptom.onset));
+        }
+        self.classes.file(id, host, &self.settings);
+        self.clear(id, &symptom.source, now, &Ending::Accepted);
+    }
+
+    /// Whether a new symptom is one that an operator has already accepted.
+    pub(crate) fn is_accepted(&self, host: &Host, symptom: &Symptom, changes: &[Change]) -> bool {
+        // A metric that is seldom measured shows an accepted fault only later.
+        let same_fault = host.accepted.is_some_and(|onset| (symptom.before..=symptom.onset).contains(&onset));
+        if same_fault && matches!(symptom.source, Source::Series(_)) {
+            return true;
+        }
+        let now = |key: &str| if key == "metric" { symptom.metric.as_deref() } else { host.value_of(key) };
+        let earlier =
+            |key: &str| changes.iter().find(|c| c.key == key).map_or(now(key), |c| c.from.as_deref());
+        self.standing.acceptances.iter().any(|acceptance| {
+            let Ok(matcher) = Matcher::parse(&acceptance.matcher) else { return false };
+            let accepted =
+                acceptance.drops.iter().find(|(metric, _)| Some(metric) == symptom.metric.as_ref());
+            let within = accepted.map(|(_, drop)| symptom.size <= Some(1.25 * scale::distance(*drop) + 0.03));
+            matcher.matches(now)
+                && match symptom.source.kind() {
+                    AlertKind::OwnPast if !matcher.matches(earlier) => within != Some(false),
+                    AlertKind::Peer => within == Some(true),
+                    _ => false,
+                }
+        })
+    }
+
+    /// An alert is silenced when all that is still wrong in it is.
+    pub(crate) fn apply_silences(&mut self, now: Moment) {
+        if self.standing.silences.extract_if(.., |silence| scale::moment(silence.until) <= now).count() > 0 {
+            (self.standing.unsaved, self.standing.applied) = (true, false);
+        }
+        let all = !std::mem::replace(&mut self.standing.applied, true);
+        let matchers: Vec<Matcher> = self
+            .standing
+            .silences
+            .iter()
+            .filter_map(|silence| Matcher::parse(&silence.matcher).ok())
+            .collect();
+        let is_silenced = |id: IncidentId, incident: &Incident| {
+            let alert = (!matchers.is_empty()).then(|| wording::alert(id, incident));
+            let covered =
+                |alert: &Alert, host, entry| matchers.iter().any(|m| self.holds(m, alert, host, entry));
+            alert.is_some_and(|alert| {
+                incident.active_entries().all(|(host, entry)| covered(&alert, host, entry))
+            })
+        };
+        let due = |id| all || self.book.untried.contains(id);
+        let open = self.book.open.iter().filter(|(id, incident)| incident.active > 0 && due(*id));
+        let flipped: Vec<IncidentId> = open
+            .filter(|(id, incident)| is_silenced(**id, incident) != incident.silenced)
+            .map(|(id, _)| *id)
+            .collect();
+        self.book.untried.clear();
+        for id in flipped {
+            self.book.open.entry(id).and_modify(|incident| incident.silenced = !incident.silenced);
+            self.book.changed.insert(id);
+        }
+    }
+}

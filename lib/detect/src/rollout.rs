@@ -1,0 +1,262 @@
+//! A class against its own past. Pooling finds drops that are too small to be sure of on one host.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use roofwatch_model::{alert::AlertKind, stats};
+
+use crate::{
+    Engine, HostId, Map,
+    catalogue::Key,
+    cause,
+    class::{self, Norm},
+    conditions::CONTENDED,
+    fact_log::{self, Change, Fact},
+    grouping::LEAST_ROLLOUT,
+    host::{Host, Primed},
+    incident::{Incident, IncidentId},
+    scale::Moment,
+    symptom::Source,
+    wording,
+};
+
+/// The share of healthy hosts that sag at any time.
+const SAG_BY_CHANCE: f64 = 0.08;
+/// The count of sagging hosts must be this many deviations above chance.
+const DEVIATIONS: f64 = 5.0;
+/// For so many values after a rollout may have reached a host, weaker evidence makes it a member.
+const PRIMED_FOR: u8 = 24;
+
+/// One series across a class.
+#[derive(Default)]
+struct Cohort {
+    hosts: usize,
+    sagging: Vec<HostId>,
+    levels: Vec<f64>,
+    noises: Vec<f64>,
+}
+
+impl Primed {
+    fn new(incident: IncidentId, size: f32, onset: Moment) -> Self {
+        Self { incident, size, onset, values_left: PRIMED_FOR }
+    }
+
+    /// A far larger drop is a fault of the host's own.
+    pub fn fits(&self, size: Option<f32>) -> bool {
+        size.is_some_and(|size| size <= 2.0 * self.size + 0.05)
+    }
+}
+
+impl Engine {
+    /// Looks over a class about twice for each report of its hosts, which keeps the cost per value constant.
+    pub(crate) fn survey_if_due(&mut self, index: usize, values: usize, time: Moment) {
+        let class = &mut self.classes.all[index];
+        (class.reports, class.values) = (class.reports + 1, class.values + values);
+        if 2 * class.reports < class.members.len() || 8 * class.values < class.series {
+            return;
+        }
+        (class.reports, class.values, class.surveys) = (0, 0, class.surveys.wrapping_add(1));
+        let renew_norms = class.surveys < 64 || class.surveys.is_multiple_of(16);
+        if class.members.len() < class::LEAST_HOSTS {
+            if renew_norms {
+                self.borrow_norms(index);
+            }
+            return;
+        }
+        let mut cohorts = self.cohorts(index, renew_norms);
+        let class = &mut self.classes.all[index];
+        class.series = cohorts.values().map(|cohort| cohort.hosts).sum();
+        if renew_norms {
+            let norm = |(key, c): (&Key, &mut Cohort)| {
+                Some((*key, Norm::new(&mut c.levels, &mut c.noises, c.hosts)?))
+            };
+            (class.norms, class.judged_by) = (cohorts.iter_mut().filter_map(norm).collect(), Some(index));
+        }
+        for (key, cohort) in cohorts.into_iter().filter(|(_, cohort)| cohort.sagging.len() >= LEAST_ROLLOUT) {
+            self.test_for_rollout(index, key, cohort, time);
+        }
+    }
+
+    fn borrow_norms(&mut self, index: usize) {
+        let lender = self.classes.complete_form_of(index);
+        let norms = lender.map(|lender| self.classes.all[lender].norms.clone()).unwrap_or_default();
+        let class = &mut self.classes.all[index];
+        (class.series, class.norms, class.judged_by) = (norms.len(), norms, lender);
+    }
+
+    fn cohorts(&self, index: usize, with_levels: bool) -> Map<Key, Cohort> {
+        let members = &self.classes.all[index].members;
+        let mut cohorts: Map<Key, Cohort> = Map::default();
+        for (id, host) in members.iter().map(|id| (*id, &self.hosts[id])) {
+            for (key, track) in host.tracks.iter().filter(|(key, _)| key.band != CONTENDED) {
+                let (cohort, series) = (cohorts.entry(*key).or_default(), &track.series);
+                cohort.hosts += 1;
+                if with_levels && series.learned() >= 3 && cohort.levels.len() < class::SAMPLE {
+                    cohort.levels.push(series.baseline().into());
+                    cohort.noises.push(series.noise().into());
+                }
+                if !host.left && series.is_sagging(track.least_rollout) && !host.primed.contains_key(key) {
+                    cohort.sagging.push(id);
+                }
+            }
+        }
+        cohorts
+    }
+
+    fn test_for_rollout(&mut self, class: usize, key: Key, cohort: Cohort, time: Moment) {
+        let by_chance = SAG_BY_CHANCE * cohort.hosts as f64;
+        let beyond_chance = by_chance + DEVIATIONS * (by_chance * (1.0 - SAG_BY_CHANCE)).sqrt();
+        let (changes, changed) = self.shared_changes(key, &cohort.sagging);
+        let holders = |change: &Change| self.holders(class, &change.fact()).count();
+        // A few canaries are a rollout if most of the hosts that have their change are sagging.
+        let change = changes.iter().min_by_key(|change| holders(change));
+        let change =
+            change.filter(|change| 2 * changed.len() >= holders(change).min(cohort.sagging.len() * 4));
+        let affected = match change {
+            Some(change) if 2 * changed.len() >= holders(change) => changed,
+            _ if cohort.sagging.len() as f64 >= beyond_chance.max(4.0) => cohort.sagging,
+            _ => return,
+        };
+        let Some((size, onset)) = self.size_and_onset(key, &affected) else { return };
+        let fact = change.map(Change::fact);
+        let known = self.rollouts.iter().copied().find(|id| {
+            let Some(open) = self.book.open.get(id) else { return false };
+            let same_wave = open.classes.contains(&self.classes.all[class].name)
+                && (open.sizes.contains_key(&key) || self.overlaps(*id, &affected));
+            open.fact == fact && (fact.is_some() || same_wave)
+        });
+        let number = known.unwrap_or_else(|| {
+            let mut rollout = Incident::new(AlertKind::Rollout, onset, onset, time);
+            rollout.setting = self.hosts[&affected[0]].setting();
+            rollout.notes.extend(self.what_sets_apart(class, &fact, &affected));
+            rollout.changes = if fact.is_some() { changes.clone() } else { Vec::new() };
+            rollout.fact = fact.clone();
+            self.open_rollout(rollout)
+        });
+        self.spread(number, class, key, Primed::new(number, size, onset), time);
+    }
+
+    fn overlaps(&self, rollout: IncidentId, hosts: &[HostId]) -> bool {
+        2 * hosts.iter().filter(|host| self.hosts[*host].incidents.contains(&rollout)).count() >= hosts.len()
+    }
+
+    /// The changes that most often came with the sag, and the hosts that had them.
+    fn shared_changes(&self, key: Key, sagging: &[HostId]) -> (Vec<Change>, Vec<HostId>) {
+        let mut groups: BTreeMap<Fact, (Change, Vec<HostId>)> = BTreeMap::new();
+        for (id, host) in sagging.iter().map(|id| (*id, &self.hosts[id])) {
+            let lately = host.time - Moment::from(PRIMED_FOR) * host.interval;
+            let since = host.tracks[&key].series.last_good().min(lately);
+            for change in host.changes_after(since).into_iter().filter(Change::is_setup) {
+                groups.entry(change.fact()).or_insert((change, Vec::new())).1.push(id);
+            }
+        }
+        let most = groups.values().map(|(_, hosts)| hosts).max_by_key(|hosts| hosts.len()).cloned();
+        let most = most.filter(|hosts| hosts.len() >= LEAST_ROLLOUT).unwrap_or_default();
+        let mut changes: Vec<Change> =
+            groups.into_values().filter(|(_, hosts)| *hosts == most).map(|(change, _)| change).collect();
+        let telling = cause::explain(&self.catalogue.get(key).metric, key.scope.place(), &changes);
+        let first =
+            telling.map(|(_, change)| change).or(cause::broadest(&changes)).map(|change| change.key.clone());
+        changes.sort_by_key(|change| Some(&change.key) != first.as_ref());
+        (changes, most)
+    }
+
+    fn holders<'a>(&'a self, class: usize, fact: &'a Fact) -> impl Iterator<Item = HostId> + 'a {
+        self.classes.all[class].members.iter().copied().filter(|id| has(&self.hosts[id], fact))
+    }
+
+    /// There is no answer unless the drop is large enough, and several hosts each show it.
+    fn size_and_onset(&self, key: Key, hosts: &[HostId]) -> Option<(f32, Moment)> {
+        let tracks = || hosts.iter().map(|id| &self.hosts[id].tracks[&key]);
+        let median = |mut values: Vec<f64>| stats::median(&mut values);
+        let size = median(tracks().map(|track| track.series.shortfall(4).into()).collect())? as f32;
+        let onset = median(tracks().map(|track| track.series.last_good() as f64).collect())? as Moment;
+        let shows_it = |track: &&crate::host::Track| {
+            size >= track.least_rollout && track.series.seen >= onset && track.series.run_of(size).is_some()
+        };
+        (tracks().filter(shows_it).count() >= LEAST_ROLLOUT).then_some((size, onset))
+    }
+
+    /// Takes over the alerts that the rollout explains, and has the other hosts look for it.
+    fn spread(&mut self, number: IncidentId, class: usize, key: Key, primed: Primed, time: Moment) {
+        let Some(rollout) = self.book.open.get_mut(&number) else { return };
+        let class = &self.classes.all[class];
+        rollout.sizes.insert(key, primed.size);
+        if !rollout.classes.contains(&class.name) {
+            rollout.classes.push(class.name.clone());
+        }
+        let (fact, mut parts) = (rollout.fact.clone(), BTreeSet::new());
+        for id in &class.members {
+            let host = &mut self.hosts[id];
+            let Some(series) = host.tracks.get(&key).map(|track| &track.series) else { continue };
+            let older = series.is_down() && !series.is_sagging(0.0);
+            if !series.is_armed() || older || fact.as_ref().is_some_and(|fact| !has(host, fact)) {
+                continue;
+            }
+            let own =
+                host.symptoms.get(&Source::Series(key)).filter(|_| primed.fits(Some(series.shortfall(4))));
+            parts.extend(
+                own.filter(|own| self.book.open.get(own).is_some_and(|o| o.kind == AlertKind::OwnPast)),
+            );
+            host.primed.insert(key, primed);
+        }
+        parts.into_iter().for_each(|part| self.merge(part, number, time));
+    }
+
+    /// A host that gets a rollout's change, however much later, looks for that rollout's drops.
+    pub(crate) fn prime(&mut self, id: HostId, changes: &[Change]) {
+        let time = self.hosts[&id].time;
+        let reached = self.rollouts_by_fact().filter(|(.., fact)| changes.iter().any(|c| c.fact() == **fact));
+        let drops: Vec<(Key, Primed)> = reached
+            .flat_map(|(number, rollout, _)| {
+                rollout.sizes.iter().map(move |(key, size)| (*key, Primed::new(number, *size, time)))
+            })
+            .collect();
+        let host = &mut self.hosts[&id];
+        let armed = |key: &Key| host.tracks.get(key).is_some_and(|track| track.series.is_armed());
+        host.primed.extend(drops.into_iter().filter(|(key, _)| armed(key)));
+    }
+
+    /// With no change to blame, a label or standing fact such as the rack may still set the hosts apart.
+    fn what_sets_apart(&self, class: usize, change: &Option<Fact>, affected: &[HostId]) -> Option<String> {
+        let affected: BTreeSet<HostId> = affected.iter().copied().collect();
+        if let Some(fact) = change {
+            return self.contrast(fact, &affected);
+        }
+        let hosts = || affected.iter().map(|id| &self.hosts[id]);
+        let mut common = class::typical_facts(hosts().map(|host| &host.labels));
+        common.extend(class::typical_facts(hosts().map(|host| &host.facts.now)));
+        let score = |fact: &Fact| {
+            let inside = hosts().filter(|host| has(host, fact)).count();
+            let outside = self.holders(class, fact).count() - inside;
+            let others = (self.classes.all[class].members.len() - affected.len()).max(1);
+            100 * inside / affected.len() - (100 * outside / others).min(100 * inside / affected.len())
+        };
+        let facts = common.into_iter().filter(|(key, _)| !fact_log::is_incidental(key));
+        let best = facts
+            .map(|(key, value)| (key, Some(value)))
+            .max_by_key(score)
+            .filter(|fact| score(fact) >= 60)?;
+        self.contrast(&best, &affected)
+    }
+
+    /// How many of the affected hosts have a fact, and how many of the others in their classes.
+    pub(crate) fn contrast(&self, fact: &Fact, affected: &BTreeSet<HostId>) -> Option<String> {
+        let classes: BTreeSet<usize> = affected.iter().filter_map(|id| self.hosts[id].class).collect();
+        let members = classes.iter().flat_map(|class| &self.classes.all[*class].members);
+        let others: Vec<&HostId> = members.filter(|id| !affected.contains(id)).collect();
+        let inside = affected.iter().filter(|id| has(&self.hosts[*id], fact)).count();
+        let lacking = others.iter().filter(|id| !has(&self.hosts[**id], fact)).count();
+        let (key, value) = (&fact.0, wording::fact_value(&fact.0, &fact.1));
+        (lacking > 0).then(|| {
+            format!(
+                "{key} is {value} on {inside} of the first {} slower hosts; {lacking} of their {} peers lacked it",
+                affected.len(),
+                others.len()
+            )
+        })
+    }
+}
+
+fn has(host: &Host, (key, value): &Fact) -> bool {
+    host.value_of(key) == value.as_deref()
+}

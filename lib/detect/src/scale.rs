@@ -1,0 +1,80 @@
+//! The scales that the detectors work on: time as one integer, and speed as a logarithm,
+//! on which a loss of 5% is the same distance for every metric.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use roofwatch_model::{metric, stats};
+
+/// Nanoseconds since 1970, or between two such moments.
+pub type Moment = i64;
+
+pub const SECOND: Moment = 1_000_000_000;
+pub const MINUTE: Moment = 60 * SECOND;
+pub const DAY: Moment = 24 * 60 * MINUTE;
+
+/// Leaves room to add spans to any moment.
+const LATEST: Moment = 200 * 365 * DAY;
+
+/// Times outside the years 1970 to 2169 count as the nearer of the two.
+pub fn moment(time: Timestamp) -> Moment {
+    time.as_nanosecond().clamp(0, LATEST.into()) as Moment
+}
+
+pub fn timestamp(moment: Moment) -> Timestamp {
+    Timestamp::from_nanosecond(moment.into()).unwrap_or_default()
+}
+
+/// At most a year, so that sums and small multiples cannot overflow.
+pub fn span(duration: Duration) -> Moment {
+    duration.as_nanos().min(365 * DAY as u128) as Moment
+}
+
+/// How a metric's value becomes a speed.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Sense {
+    Rate,
+    Latency,
+    ShareLost,
+}
+
+impl Sense {
+    pub fn of(name: &str) -> Self {
+        if metric::is_time_lost(name) {
+            Self::ShareLost
+        } else if metric::lower_is_better(name) {
+            Self::Latency
+        } else {
+            Self::Rate
+        }
+    }
+
+    /// The logarithm of the speed. A rate or latency that is not above zero has none.
+    pub fn log_speed(self, value: f64) -> Option<f64> {
+        let log = match self {
+            Self::Rate => value.ln(),
+            Self::Latency => -value.ln(),
+            Self::ShareLost => (1.0 - value.clamp(0.0, 0.99)).ln(),
+        };
+        log.is_finite().then_some(log)
+    }
+}
+
+/// The share of speed that is lost over a distance on the log scale.
+pub fn share_lost(distance: f32) -> f64 {
+    1.0 - f64::from(-distance).exp()
+}
+
+pub fn distance(share_lost: f64) -> f32 {
+    -(1.0 - share_lost).ln() as f32
+}
+
+/// The median absolute deviation of a normal distribution is this many times smaller than its own.
+const DEVIATIONS_PER_MAD: f64 = 1.4826;
+
+/// The median, and a standard deviation that outliers do not move. Overwrites its input.
+pub fn centre_and_spread(values: &mut [f64]) -> (f64, f64) {
+    let centre = stats::median(values).unwrap_or_default();
+    values.iter_mut().for_each(|value| *value = (*value - centre).abs());
+    (centre, DEVIATIONS_PER_MAD * stats::median(values).unwrap_or_default())
+}

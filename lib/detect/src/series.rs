@@ -1,0 +1,367 @@
+//! One metric of one host against its own past, in constant space.
+//!
+//! Steps are found by a CUSUM of clipped residuals against a baseline that learns late and slowly,
+//! and confirmed by the median of the run. Drift is found against an anchor that never moves down.
+//! All values are log speeds, so higher is better and distances are shares.
+
+use roofwatch_model::stats;
+use serde::{Deserialize, Serialize};
+
+use crate::scale::{self, DAY, Moment};
+
+const WINDOW: usize = 32;
+/// Values are kept as 16-bit multiples of this, which spans a factor of 3,600 either way.
+const GRAIN: f32 = 2.5e-4;
+/// The number of values after which a series is judged.
+const ARMED_AT: u16 = 8;
+/// A value joins the baseline at this age, by when a step has shown itself.
+const LAG: usize = 12;
+/// The baseline averages over about this many values.
+const MEMORY: u16 = 256;
+/// The anchor is the baseline after this many values.
+const ANCHORED_AT: u16 = 96;
+/// The size of a drop is the median of this many values at most.
+const SIZED_OVER: usize = 16;
+/// One or two low values are a blip.
+const SHORTEST_RUN: u8 = 3;
+
+// These were chosen on faults injected into real noise; `tests/fresh_faults.rs` scores them.
+/// The most that one value adds to a score or takes from it, so that an outlier proves nothing.
+const CLIP: f32 = 2.0;
+/// The scores that confirm a drop, its end, and a host's part in a rollout of known size.
+const SURE: f32 = 8.0;
+const RECOVERED: f32 = 14.0;
+const SURE_IN_ROLLOUT: f32 = 5.5;
+/// Real noise comes in runs, so a series whose noise is as large as the drop needs this much more.
+const SURER_IF_NOISY: f32 = 3.0;
+/// A changed fact is evidence too.
+const SURE_IF_EXPLAINED: f32 = 5.0;
+/// The drop, in deviations of the noise, that the score is tuned to.
+const VISIBLE_DEVIATIONS: f32 = 1.4;
+/// A spread from this many values counts double.
+const WIDENED_OVER: f32 = 16.0;
+/// The baseline takes an outlier as if it lay this far out.
+const OUTLIER_DEVIATIONS: f32 = 2.5;
+/// Lets a spread grow again after a stretch of equal values.
+const LEAST_SPREAD: f32 = 0.003;
+/// Noise on the fast side raises no false alarm, so it adds less to the spread.
+const WEIGHT_OF_GAINS: f32 = 0.4;
+/// The sag averages over this many values, and counts from about two of its standard errors.
+const SAG_VALUES: f32 = 6.0;
+const SAG_DEVIATIONS: f32 = 0.55;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Series {
+    /// The first value. All others are relative to it.
+    origin: f32,
+    window: [i16; WINDOW],
+    newest: u8,
+    held: u8,
+    /// How many values the baseline rests on.
+    learned: u16,
+    level: f32,
+    spread: f32,
+    anchor: f32,
+    /// The evidence for a drop or, during one, for its end.
+    score: f32,
+    /// How many values the suspected or confirmed drop spans.
+    run: u8,
+    /// How many values in a row were clearly above the baseline.
+    rise: u16,
+    /// A short average of the residuals, which the test for rollouts pools.
+    sag: f32,
+    /// The size of the drop when it was confirmed.
+    dropped: Option<f32>,
+    /// The first low value, and the value before it: the cause lies between the two.
+    pub onset: Moment,
+    pub before: Moment,
+    pub seen: Moment,
+    /// When the baseline was last level with the anchor.
+    anchored: Moment,
+    /// How far below its peers an operator has accepted it to be.
+    pub waived: f32,
+}
+
+/// What is known about a value besides its size.
+#[derive(Debug, Clone, Copy)]
+pub struct Circumstances {
+    pub time: Moment,
+    /// A smaller drop is not wanted.
+    pub least: f32,
+    /// A fact that bears on this metric changed since the last good value.
+    pub explained: bool,
+    /// The fact that explained the drop has changed back.
+    pub healed: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Step {
+    Steady,
+    /// This value was low by so much, and more values would settle it.
+    Suspect(f32),
+    Down(f32),
+    /// Still down, but this value was good.
+    Mending,
+    Recovered,
+}
+
+impl Series {
+    pub fn is_armed(&self) -> bool {
+        self.learned >= ARMED_AT
+    }
+
+    pub fn is_down(&self) -> bool {
+        self.dropped.is_some()
+    }
+
+    pub fn learned(&self) -> u16 {
+        self.learned
+    }
+
+    pub fn baseline(&self) -> f32 {
+        self.origin + self.level
+    }
+
+    /// A spread from few values is often too small, so it is widened until there are more.
+    pub fn noise(&self) -> f32 {
+        self.spread * (1.0 + WIDENED_OVER / f32::from(self.learned.max(1)))
+    }
+
+    /// The smallest lasting drop that is found within a few dozen values.
+    pub fn visible(&self, least: f32) -> f32 {
+        least.max(VISIBLE_DEVIATIONS * self.noise())
+    }
+
+    /// The last value that the cause of a change must be later than.
+    pub fn last_good(&self) -> Moment {
+        if self.run > 0 || self.rise > 0 { self.before } else { self.seen }
+    }
+
+    /// How far the median of the newest values lies below the baseline.
+    pub fn shortfall(&self, values: usize) -> f32 {
+        let (mut buffer, count) = self.copy(0, values);
+        self.level - stats::median(&mut buffer[..count]).unwrap_or_default() as f32
+    }
+
+    pub fn add(&mut self, speed: f32, at: Circumstances) -> Step {
+        if self.held == 0 {
+            self.origin = speed;
+        }
+        self.newest = (self.newest + 1) % WINDOW as u8;
+        self.window[usize::from(self.newest)] = ((speed - self.origin) / GRAIN).round() as i16;
+        self.held = (self.held + 1).min(WINDOW as u8);
+        let step = match self.dropped {
+            Some(size) => self.watch_recovery(size, at),
+            None if self.is_armed() => self.watch_baseline(at),
+            None => {
+                self.estimate(at.time);
+                Step::Steady
+            }
+        };
+        self.seen = at.time;
+        step
+    }
+
+    fn value(&self, age: usize) -> f32 {
+        f32::from(self.window[(usize::from(self.newest) + WINDOW - age) % WINDOW]) * GRAIN
+    }
+
+    fn residual(&self, age: usize) -> f32 {
+        self.level - self.value(age)
+    }
+
+    fn copy(&self, from_age: usize, most: usize) -> ([f64; WINDOW], usize) {
+        let count = most.min(usize::from(self.held).saturating_sub(from_age));
+        let mut buffer = [0.0; WINDOW];
+        (0..count).for_each(|index| buffer[index] = self.value(from_age + index).into());
+        (buffer, count)
+    }
+
+    /// Takes the baseline from the window, as long as that holds all there is.
+    fn estimate(&mut self, time: Moment) {
+        let (mut buffer, count) = self.copy(0, WINDOW);
+        let slow = stats::quantile(&mut buffer[..count], 0.12).unwrap_or_default();
+        let (level, mad) = scale::centre_and_spread(&mut buffer[..count]);
+        // The median deviation overlooks a slow second mode, which a low quantile shows.
+        let wide = (level - slow) * 0.6;
+        (self.level, self.spread) = (level as f32, mad.max(wide) as f32);
+        (self.learned, self.anchor, self.anchored) = (count as u16, self.level, time);
+    }
+
+    fn watch_baseline(&mut self, at: Circumstances) -> Step {
+        let residual = self.residual(0);
+        let visible = self.visible(at.least);
+        let unit = self.noise().max(at.least.min(1.0) / 3.0);
+        let gain = ((residual - visible / 2.0) / unit).clamp(-CLIP, CLIP);
+        self.sag += (residual.clamp(-3.0 * unit, 3.0 * unit) - self.sag) / SAG_VALUES;
+        // Noise often opens a run before the real step does; the onset is then the step's.
+        let fresh_step = self.run > 0
+            && gain >= CLIP
+            && (1..=self.run.min(8)).all(|age| self.residual(age.into()) < residual / 4.0);
+        if gain > 0.0 && (self.run == 0 || fresh_step) {
+            (self.onset, self.before, self.run, self.score) = (at.time, self.seen, 0, self.score.min(CLIP));
+        }
+        self.score = (self.score + gain).max(0.0);
+        self.run = if self.score > 0.0 { self.run + 1 } else { 0 };
+        if let Some(size) = self.confirmed(visible, at) {
+            return self.go_down(size);
+        }
+        if usize::from(self.run) >= WINDOW {
+            (self.score, self.run) = (self.score.min(SURE), WINDOW as u8 - 1);
+        }
+        if self.follow_rise(residual < -visible, at) {
+            return Step::Steady;
+        }
+        self.learn(at);
+        match self.drift(at) {
+            Some(size) => self.go_down(size),
+            None if residual >= visible.max(2.0 * unit) => Step::Suspect(residual),
+            None => Step::Steady,
+        }
+    }
+
+    fn confirmed(&self, visible: f32, at: Circumstances) -> Option<f32> {
+        let noisy = (self.noise() / at.least).min(1.0);
+        let needed = if at.explained { SURE_IF_EXPLAINED } else { SURE + SURER_IF_NOISY * noisy };
+        if self.score < needed || self.run < SHORTEST_RUN {
+            return None;
+        }
+        let size = self.shortfall(usize::from(self.run).min(SIZED_OVER));
+        // Where cores take turns, two low values in a row tell the host from one bad core.
+        let still_low = self.residual(0).min(self.residual(1)) >= size / 4.0;
+        (still_low && size >= at.least.max(0.75 * visible)).then_some(size)
+    }
+
+    fn go_down(&mut self, size: f32) -> Step {
+        (self.dropped, self.score, self.rise) = (Some(size), 0.0, 0);
+        Step::Down(size)
+    }
+
+    fn learn(&mut self, at: Circumstances) {
+        if usize::from(self.learned) < WINDOW - 8 {
+            if usize::from(self.run) < LAG / 2 {
+                self.estimate(at.time);
+            }
+            return;
+        }
+        if usize::from(self.run) > LAG && usize::from(self.run) < WINDOW - 1 {
+            return;
+        }
+        self.learned = (self.learned + 1).min(MEMORY);
+        let reach = OUTLIER_DEVIATIONS * self.spread.max(LEAST_SPREAD);
+        let deviation = (-self.residual(LAG)).clamp(-reach, reach);
+        let weight = 1.0 / f32::from(self.learned);
+        self.level += weight * deviation;
+        let square = deviation.powi(2) * if deviation < 0.0 { 1.0 } else { WEIGHT_OF_GAINS };
+        self.spread = (self.spread.powi(2) + weight * (square - self.spread.powi(2))).sqrt();
+        if self.learned <= ANCHORED_AT || at.least.is_infinite() {
+            self.anchor = self.level;
+        }
+    }
+
+    /// A gain becomes the baseline once it has lasted a day, or a changed fact explains it.
+    /// A quiet night must not, or each morning would be a drop.
+    fn follow_rise(&mut self, higher: bool, at: Circumstances) -> bool {
+        if !higher {
+            self.rise = self.rise.saturating_sub(4).min(WINDOW as u16);
+            return false;
+        }
+        if self.rise == 0 && self.run == 0 {
+            self.before = self.seen;
+        }
+        self.rise = self.rise.saturating_add(1);
+        let lasted = usize::from(self.rise) >= WINDOW && at.time - self.before >= DAY;
+        if lasted || (at.explained && self.rise >= ARMED_AT) {
+            self.start_over(self.rise.into());
+            self.waived = 0.0;
+        }
+        usize::from(self.rise) > LAG
+    }
+
+    fn drift(&mut self, at: Circumstances) -> Option<f32> {
+        let sunk = self.anchor - self.level;
+        let limit = 1.5 * at.least + self.spread / 2.0;
+        if sunk < limit / 4.0 {
+            self.anchored = at.time;
+        }
+        if sunk < limit || self.shortfall(SIZED_OVER) + sunk < limit {
+            return None;
+        }
+        (self.level, self.run) = (self.anchor, WINDOW as u8);
+        (self.onset, self.before) = (self.anchored, self.anchored);
+        Some(self.shortfall(SIZED_OVER))
+    }
+
+    /// The way back is a CUSUM too, across a line nearer to the baseline than any drop that alerts.
+    fn watch_recovery(&mut self, size: f32, at: Circumstances) -> Step {
+        let near = (self.visible(0.0) / 2.0).max(size.min(0.02) / 2.0).max((size / 4.0).min(0.03));
+        let line = if at.healed { near.max(size / 3.0) } else { near.min(size / 2.0) };
+        let gain = ((line - self.residual(0)) / self.noise().max(line / 2.0)).clamp(-CLIP, CLIP);
+        self.score = (self.score + gain).max(0.0);
+        self.run = self.run.saturating_add(1);
+        if self.score >= if at.healed { SURE_IF_EXPLAINED } else { RECOVERED } {
+            self.recover();
+            Step::Recovered
+        } else if gain > 0.0 {
+            Step::Mending
+        } else {
+            Step::Down(self.shortfall(usize::from(self.run).min(SIZED_OVER)).max(line))
+        }
+    }
+
+    /// Forgets the low values too, so that the baseline never learns from them.
+    pub fn recover(&mut self) {
+        (self.dropped, self.score, self.run, self.sag) = (None, 0.0, 0, 0.0);
+        let level = (self.level / GRAIN).round() as i16;
+        self.window.fill(level);
+        self.learned = self.learned.max(WINDOW as u16);
+    }
+
+    /// Makes the present level the baseline.
+    pub fn accept(&mut self) {
+        let level = self.level;
+        self.start_over(self.run.max(1).into());
+        self.waived += (level - self.level).max(0.0);
+    }
+
+    /// Moves the baseline to the median of the newest values, and keeps what is known of the noise.
+    fn start_over(&mut self, values: usize) {
+        self.level -= self.shortfall(values.min(SIZED_OVER));
+        (self.anchor, self.anchored, self.rise) = (self.level, self.seen, 0);
+        self.recover();
+        self.learned = WINDOW as u16;
+    }
+
+    /// Whether the newest values lean low. Alone that means little; on many hosts at once it is a rollout.
+    pub fn is_sagging(&self, least: f32) -> bool {
+        match self.dropped {
+            Some(_) => usize::from(self.run) < WINDOW && self.score == 0.0,
+            None => self.sag >= (0.5 * least).max(SAG_DEVIATIONS * self.noise()),
+        }
+    }
+
+    /// How many of the newest values are down by about `size`, if that is far likelier than no drop.
+    /// Knowing the size lets this see drops that the CUSUM alone would not.
+    pub fn run_of(&self, size: f32) -> Option<u8> {
+        let unit = self.noise().max(size / 3.0);
+        let (mut sum, mut best) = (0.0, (0.0, 0));
+        for age in 0..self.held.min(24) {
+            sum += ((self.residual(age.into()) - size / 2.0) / unit).clamp(-CLIP, CLIP) * size / unit;
+            if sum > best.0 {
+                best = (sum, age + 1);
+            }
+        }
+        let lasting =
+            best.1 >= SHORTEST_RUN && self.shortfall(2 * usize::from(SHORTEST_RUN) - 1) >= size / 3.0;
+        (lasting && best.0 >= SURE_IN_ROLLOUT).then_some(best.1)
+    }
+
+    /// Confirms a drop that [`Self::run_of`] found, which began at about `onset`.
+    pub fn confirm(&mut self, run: u8, onset: Moment) -> Step {
+        if self.run == 0 {
+            (self.onset, self.before) = (onset.min(self.seen), onset.min(self.seen));
+        }
+        self.run = run;
+        self.go_down(self.shortfall(usize::from(run).min(SIZED_OVER)).max(GRAIN))
+    }
+}

@@ -1,0 +1,74 @@
+//! One thing that is wrong with one host.
+
+use roofwatch_model::{
+    FindingKind, Name, Place,
+    alert::{AlertKind, Severity},
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{catalogue::Key, scale::Moment};
+
+/// What noticed a symptom, and so what can end it.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Source {
+    Series(Key),
+    Core(Key, u32),
+    Peer(Key),
+    CpusLost,
+    MemoryLost,
+    CorrectedErrors,
+    UncorrectedErrors,
+    Finding(FindingKind, Name),
+    Silence,
+}
+
+impl Source {
+    pub fn kind(&self) -> AlertKind {
+        match self {
+            Self::Series(_) | Self::Core(..) | Self::CpusLost | Self::MemoryLost => AlertKind::OwnPast,
+            Self::Peer(_) => AlertKind::Peer,
+            Self::CorrectedErrors | Self::UncorrectedErrors | Self::Finding(..) => AlertKind::Integrity,
+            Self::Silence => AlertKind::Silent,
+        }
+    }
+
+    pub fn key(&self) -> Option<Key> {
+        match *self {
+            Self::Series(key) | Self::Core(key, _) | Self::Peer(key) => Some(key),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Symptom {
+    pub source: Source,
+    pub metric: Option<Name>,
+    /// Absent where it shows on each core in turn.
+    pub place: Option<Place>,
+    /// On the log scale.
+    pub size: Option<f32>,
+    pub onset: Moment,
+    /// The last time that all was well.
+    pub before: Moment,
+    pub severity: Severity,
+    /// It has lasted long enough to be told, should its size or its spread over the fleet warrant that.
+    pub lasting: bool,
+    /// Says what is wrong, where no metric does.
+    pub detail: Option<String>,
+}
+
+impl Symptom {
+    /// A symptom of the whole host that needs no baseline and no confirmation.
+    pub fn certain(source: Source, severity: Severity, onset: Moment, detail: String) -> Self {
+        let (metric, place, size, detail) = (None, Some(Place::Host), None, Some(detail));
+        Self { source, metric, place, size, onset, before: onset, severity, lasting: true, detail }
+    }
+}
+
+/// A host's tests report a symptom each time they see it.
+#[derive(Debug)]
+pub enum Event {
+    Present(Symptom),
+    Gone(Source),
+}
