@@ -1,1 +1,3 @@
 //! Stores reports, raises alerts and answers queries.
+
+pub mod notify;

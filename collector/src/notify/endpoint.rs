@@ -1,0 +1,112 @@
+//! One receiver's address, and one request to it. The address may hold a secret, so it is never shown.
+
+use std::{error::Error, time::Duration};
+
+use jiff::Timestamp;
+use reqwest::{Client, Response, StatusCode, Url, header, redirect};
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Kind {
+    Webhook,
+    Alertmanager,
+    Heartbeat,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum BadReceiver {
+    #[error("--{0} needs a URL that starts with http:// or https://")]
+    Url(&'static str),
+    #[error("cannot set up HTTPS for notifications: {0}; install the system's CA certificates")]
+    Client(String),
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    message: String,
+    /// The pause that the receiver asked for.
+    pub retry_after: Option<Duration>,
+    /// The receiver works, but will never take this message.
+    pub hopeless: bool,
+}
+
+#[derive(Clone)]
+pub struct Endpoint {
+    pub kind: Kind,
+    pub name: String,
+    url: Url,
+    client: Client,
+}
+
+/// Enough of an error page to hold its reason.
+const SHOWN_OF_ANSWER: usize = 120;
+
+impl Endpoint {
+    pub fn new(kind: Kind, url: &str) -> Result<Self, BadReceiver> {
+        let flag = match kind {
+            Kind::Webhook => "webhook",
+            Kind::Alertmanager => "alertmanager",
+            Kind::Heartbeat => "heartbeat",
+        };
+        let parsed = Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        let mut url = parsed.ok_or(BadReceiver::Url(flag))?;
+        if kind == Kind::Alertmanager {
+            let base =
+                url.path().trim_end_matches('/').trim_end_matches(super::alertmanager::PATH).to_owned();
+            url.set_path(&(base + super::alertmanager::PATH));
+        }
+        // A redirect would turn the POST into a GET, which succeeds and delivers nothing.
+        let client = Client::builder().redirect(redirect::Policy::none());
+        let client = client.user_agent(concat!("roofwatch/", env!("CARGO_PKG_VERSION"))).build();
+        let name = format!(
+            "{flag} {} #{:08x}",
+            url.origin().ascii_serialization(),
+            crc32fast::hash(url.as_str().as_bytes())
+        );
+        Ok(Self { kind, name, url, client: client.map_err(|error| BadReceiver::Client(root_cause(&error)))? })
+    }
+
+    /// Posts the body or, with none, fetches the address.
+    pub async fn request(&self, body: Option<&serde_json::Value>, timeout: Duration) -> Result<(), Failure> {
+        let url = self.url.clone();
+        let request = body
+            .map_or_else(|| self.client.get(url.clone()), |body| self.client.post(url.clone()).json(body));
+        match request.timeout(timeout).send().await {
+            Ok(response) if response.status().is_success() => Ok(()),
+            Ok(response) => Err(refusal(response).await),
+            Err(error) => {
+                let message = match error.is_timeout() {
+                    true => format!("no answer within {timeout:?}"),
+                    false => format!("cannot reach it: {}", root_cause(&error.without_url())),
+                };
+                Err(Failure { message, retry_after: None, hopeless: false })
+            }
+        }
+    }
+}
+
+async fn refusal(mut response: Response) -> Failure {
+    let status = response.status();
+    let retry_after =
+        response.headers().get(header::RETRY_AFTER).and_then(|value| pause(value.to_str().ok()?));
+    let start = response.chunk().await.ok().flatten().unwrap_or_default();
+    let reason: String =
+        String::from_utf8_lossy(&start).chars().filter(|c| !c.is_control()).take(SHOWN_OF_ANSWER).collect();
+    let about_the_message =
+        [StatusCode::BAD_REQUEST, StatusCode::PAYLOAD_TOO_LARGE, StatusCode::UNPROCESSABLE_ENTITY];
+    let message = format!("it answered {status} {reason}").trim_end().to_owned();
+    Failure { message, retry_after, hopeless: about_the_message.contains(&status) }
+}
+
+/// `Retry-After` holds seconds or a date.
+fn pause(text: &str) -> Option<Duration> {
+    let until_date = || {
+        let date = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok()?;
+        date.duration_since(Timestamp::now()).try_into().ok()
+    };
+    text.trim().parse().ok().map(Duration::from_secs).or_else(until_date)
+}
+
+fn root_cause(error: &(dyn Error + 'static)) -> String {
+    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
+}

@@ -1,0 +1,137 @@
+//! Delivers the outbox to webhooks and Alertmanagers, at least once and in order.
+//!
+//! Each receiver has its own rows and its own task, so one that hangs holds up no other.
+
+mod alertmanager;
+mod delivery;
+mod endpoint;
+mod webhook;
+
+use std::{fmt::Display, sync::Arc};
+
+pub use endpoint::BadReceiver;
+use jiff::Timestamp;
+use roofwatch_model::alert::{
+    Alert, AlertKind, AlertState, Announcement, Cause, CauseName, Notification, Severity,
+};
+use serde::Serialize;
+use tokio::task::JoinSet;
+
+pub use self::delivery::Pace;
+use self::endpoint::{Endpoint, Failure, Kind};
+
+/// The stored notifications and alerts.
+pub trait Outbox: Send + Sync + 'static {
+    type Error: Display + Send;
+
+    /// A receiver's rows, oldest first.
+    fn pending(
+        &self,
+        receiver: &str,
+        limit: usize,
+    ) -> impl Future<Output = Result<Vec<(i64, Notification)>, Self::Error>> + Send;
+
+    fn remove(&self, row: i64) -> impl Future<Output = Result<(), Self::Error>> + Send;
+
+    /// The firing alerts, and those that were resolved since that time.
+    fn announced(
+        &self,
+        resolved_since: Timestamp,
+    ) -> impl Future<Output = Result<Vec<Alert>, Self::Error>> + Send;
+}
+
+#[derive(Clone, Default)]
+pub struct Receivers {
+    endpoints: Vec<Endpoint>,
+    pace: Pace,
+}
+
+#[derive(Debug, Serialize)]
+pub struct TestResult {
+    pub receiver: String,
+    pub error: Option<String>,
+}
+
+impl Receivers {
+    pub fn new(
+        webhooks: &[String],
+        alertmanagers: &[String],
+        heartbeat: Option<&str>,
+    ) -> Result<Self, BadReceiver> {
+        let webhooks = webhooks.iter().map(|url| (Kind::Webhook, url.as_str()));
+        let alertmanagers = alertmanagers.iter().map(|url| (Kind::Alertmanager, url.as_str()));
+        let mut endpoints: Vec<Endpoint> = Vec::new();
+        for (kind, url) in webhooks.chain(alertmanagers).chain(heartbeat.map(|url| (Kind::Heartbeat, url))) {
+            let endpoint = Endpoint::new(kind, url)?;
+            if endpoints.iter().all(|known| known.name != endpoint.name) {
+                endpoints.push(endpoint);
+            }
+        }
+        Ok(Self { endpoints, pace: Pace::default() })
+    }
+
+    pub fn with_pace(self, pace: Pace) -> Self {
+        Self { pace, ..self }
+    }
+
+    /// The receivers that each notification needs a row for. The names hold no secrets.
+    pub fn names(&self) -> Vec<String> {
+        let notified = self.endpoints.iter().filter(|endpoint| endpoint.kind != Kind::Heartbeat);
+        notified.map(|endpoint| endpoint.name.clone()).collect()
+    }
+
+    /// Delivers until it is dropped.
+    pub async fn run(self, outbox: Arc<impl Outbox>) {
+        let mut tasks = JoinSet::new();
+        for endpoint in self.endpoints {
+            tasks.spawn(delivery::serve(endpoint, self.pace, outbox.clone()));
+        }
+        std::future::pending().await
+    }
+
+    /// Sends one made-up alert to each receiver, with no retry.
+    pub async fn test(&self) -> Vec<TestResult> {
+        let notification = test_notification(Timestamp::now());
+        let mut results = Vec::new();
+        for endpoint in &self.endpoints {
+            let error =
+                send(endpoint, &notification, self.pace).await.err().map(|failure| failure.to_string());
+            results.push(TestResult { receiver: endpoint.name.clone(), error });
+        }
+        results
+    }
+}
+
+async fn send(endpoint: &Endpoint, notification: &Notification, pace: Pace) -> Result<(), Failure> {
+    let body = match endpoint.kind {
+        Kind::Webhook => Some(webhook::body(notification)),
+        Kind::Alertmanager => Some(alertmanager::body([&notification.alert], Timestamp::now(), pace.repeat)),
+        Kind::Heartbeat => None,
+    };
+    endpoint.request(body.as_ref(), pace.timeout).await
+}
+
+fn test_notification(now: Timestamp) -> Notification {
+    let labels = [("test".to_owned(), "true".to_owned())].into();
+    let alert = Alert {
+        id: "test".to_owned(),
+        kind: AlertKind::OwnPast,
+        state: AlertState::Firing,
+        severity: Severity::Warning,
+        summary: "This is a test of roofwatch's notifications. Nothing is wrong.".to_owned(),
+        hosts: Vec::new(),
+        metrics: Vec::new(),
+        places: Vec::new(),
+        drop: None,
+        onset: now,
+        fired: now,
+        resolved: None,
+        resolution: None,
+        merged_into: None,
+        cause: Cause { name: CauseName::Unknown, evidence: Vec::new(), next_step: "none".to_owned() },
+        silenced: false,
+        announced: Some(Announcement { time: now, severity: Severity::Warning, labels }),
+        members: Vec::new(),
+    };
+    Notification { key: format!("test/{now}"), alert }
+}
