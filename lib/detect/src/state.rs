@@ -125,13 +125,18 @@ impl Engine {
         changes
     }
 
-    /// The rest of the state. Once it is stored, after [`Self::take_changes`], no earlier report needs a replay.
-    pub fn take_checkpoint(&mut self) -> Vec<Blob> {
-        let unsaved: Vec<HostId> =
-            self.hosts.iter().filter(|(_, host)| host.unsaved).map(|(id, _)| *id).collect();
-        let mut blobs: Vec<Blob> = unsaved.into_iter().map(|id| self.save_host(id)).collect();
-        self.buried.clear();
-        self.save_shared(&mut blobs);
+    /// The rest of the state, `most` hosts at a time; empty when there is no more. Once all of it
+    /// is stored, after [`Self::take_changes`], no earlier report needs a replay.
+    pub fn take_checkpoint(&mut self, most: usize) -> Vec<Blob> {
+        let unsaved = self.hosts.iter().filter(|(_, host)| host.unsaved).map(|(id, _)| *id);
+        let mut blobs: Vec<Blob> =
+            unsaved.take(most).collect::<Vec<_>>().into_iter().map(|id| self.save_host(id)).collect();
+        if blobs.is_empty() {
+            // Reaches the store with the next change, by when this checkpoint has.
+            self.buried.clear();
+        } else {
+            self.save_shared(&mut blobs);
+        }
         blobs
     }
 
