@@ -21,7 +21,7 @@ pub enum Exposure {
 /// From this share on, in percent, CPUs count as busy.
 pub const BUSY: u8 = 25;
 /// Below this share they count as idle.
-const IDLE: u8 = 10;
+const IDLE: u8 = 3;
 /// The one band in which the host's own work competes with the probe.
 pub const CONTENDED: u16 = u16::MAX;
 
@@ -61,7 +61,8 @@ impl Exposure {
             _ if !one_core => 0,
             Self::Sibling if load.sibling_percent >= BUSY => CONTENDED,
             Self::Sibling => 0,
-            Self::Turbo => u16::from(others.min(99) / 10),
+            Self::Turbo if others < IDLE => 0,
+            Self::Turbo => 1 + u16::from(others.min(99) / 10),
             Self::Shared if others.max(load.sibling_percent) >= BUSY => CONTENDED,
             Self::Shared => u16::from(others >= IDLE),
         }

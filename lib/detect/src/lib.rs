@@ -8,6 +8,7 @@ mod book;
 mod catalogue;
 mod cause;
 mod class;
+pub mod compare;
 mod conditions;
 mod cores;
 mod engine;

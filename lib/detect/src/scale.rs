@@ -58,6 +58,14 @@ impl Sense {
         };
         log.is_finite().then_some(log)
     }
+
+    pub fn value(self, log_speed: f64) -> f64 {
+        match self {
+            Self::Rate => log_speed.exp(),
+            Self::Latency => (-log_speed).exp(),
+            Self::ShareLost => 0.0 - log_speed.exp_m1(),
+        }
+    }
 }
 
 /// The share of speed that is lost over a distance on the log scale.

@@ -239,7 +239,7 @@ impl Series {
 
     fn learn(&mut self, at: Circumstances) {
         if usize::from(self.learned) < WINDOW - 8 {
-            if usize::from(self.run) < LAG / 2 {
+            if self.score < CLIP {
                 self.estimate(at.time);
             }
             return;
@@ -295,7 +295,7 @@ impl Series {
     /// The way back is a CUSUM too, across a line nearer to the baseline than any drop that alerts.
     fn watch_recovery(&mut self, size: f32, at: Circumstances) -> Step {
         let near = (self.visible(0.0) / 2.0).max(size.min(0.02) / 2.0).max((size / 4.0).min(0.03));
-        let line = if at.healed { near.max(size / 3.0) } else { near.min(size / 2.0) };
+        let line = if at.healed { near.max(size / 2.0) } else { near.min(size / 2.0) };
         let gain = ((line - self.residual(0)) / self.noise().max(line / 2.0)).clamp(-CLIP, CLIP);
         self.score = (self.score + gain).max(0.0);
         self.run = self.run.saturating_add(1);

@@ -149,7 +149,7 @@ impl Host {
         if armed || self.facts.last_change().is_none() {
             return None;
         }
-        let mut others = (0..10).chain([CONTENDED]).map(|band| Key { band, ..point.key });
+        let mut others = (0..=10).chain([CONTENDED]).map(|band| Key { band, ..point.key });
         others.find(|key| {
             self.tracks.get(key).is_some_and(|Track { series, .. }| {
                 let far_below = series.is_armed() && series.baseline() - point.speed >= ACROSS_BANDS;

@@ -1,0 +1,235 @@
+//! One set of machines against another: each metric's effect with its interval, and the facts that differ.
+
+mod estimate;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use roofwatch_model::{Facts, Finding, Measurement, Name, Unit, facts, format_bytes, metric};
+use serde::Serialize;
+
+use self::estimate::{Estimate, Stratum};
+use crate::{
+    catalogue::Scope,
+    class,
+    conditions::{CONTENDED, Exposure},
+    fact_log,
+    inventory::Equipment,
+    scale::{self, Sense},
+};
+
+/// What is known of one machine.
+#[derive(Debug, Clone, Default)]
+pub struct Machine {
+    pub name: String,
+    pub facts: Facts,
+    pub findings: Vec<Finding>,
+    /// Runs of `measure`, or a daemon's reports, in the order of time.
+    pub runs: Vec<Vec<Measurement>>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Comparison {
+    pub before: Vec<String>,
+    pub after: Vec<String>,
+    /// Whether a metric is slower beyond the noise, or there is a fault.
+    pub regression: bool,
+    /// The worst first.
+    pub effects: Vec<Effect>,
+    /// Missing memory or CPUs, and integrity findings, on the second side.
+    pub faults: Vec<String>,
+    pub facts: Vec<FactDifference>,
+    pub not_compared: Vec<NotCompared>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Slower,
+    Faster,
+    WithinNoise,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Effect {
+    pub metric: Name,
+    pub at: String,
+    pub unit: Unit,
+    pub before: f64,
+    pub after: f64,
+    /// In speed, for latencies too: -0.2 is a fifth slower.
+    pub change: f64,
+    /// Holds for all effects together with a probability of 95%.
+    pub interval: [f64; 2],
+    pub verdict: Verdict,
+}
+
+#[derive(Debug, Serialize)]
+pub struct FactDifference {
+    pub fact: String,
+    pub before: Option<String>,
+    pub after: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct NotCompared {
+    pub metric: Name,
+    pub at: String,
+    pub reason: &'static str,
+}
+
+/// The values of one metric at one kind of place, by probe version and contention, then by machine.
+type Samples<'a> = BTreeMap<(&'a str, bool), BTreeMap<usize, Vec<f64>>>;
+
+/// A change smaller than `least`, as a share, counts as noise. `comparisons` is how many are made
+/// for one verdict; the intervals widen to hold for all of them.
+pub fn compare(before: &[Machine], after: &[Machine], least: f64, comparisons: usize) -> Comparison {
+    let (old, new) = (samples(before), samples(after));
+    let (mut estimates, mut not_compared) = (Vec::new(), Vec::new());
+    for key @ (name, scope) in old.keys().chain(new.keys()).collect::<BTreeSet<_>>() {
+        let sides = old.get(key).zip(new.get(key)).ok_or("measured on one side only");
+        match sides.and_then(|(old, new)| like_samples(old, new)) {
+            Ok(sides) => estimates.push((*name, *scope, Estimate::new(name, strata([before, after], sides)))),
+            Err(reason) => not_compared.push(NotCompared { metric: (*name).clone(), at: at(*scope), reason }),
+        }
+    }
+    let tests = estimates.len() * comparisons;
+    let mut effects: Vec<Effect> = estimates
+        .iter()
+        .map(|(name, scope, estimate)| effect(name, *scope, estimate, least, tests))
+        .collect();
+    effects.sort_by(|a, b| a.change.total_cmp(&b.change));
+    let typical = |side: &[Machine]| class::typical_facts(side.iter().map(|machine| &machine.facts));
+    let (old_facts, new_facts) = (typical(before), typical(after));
+    let faults = faults(before, after);
+    let names = |side: &[Machine]| side.iter().map(|machine| machine.name.clone()).collect();
+    Comparison {
+        before: names(before),
+        after: names(after),
+        regression: !faults.is_empty() || effects.iter().any(|effect| effect.verdict == Verdict::Slower),
+        effects,
+        faults,
+        facts: fact_differences(&old_facts, &new_facts, before.len() + after.len() > 2),
+        not_compared,
+    }
+}
+
+fn samples(side: &[Machine]) -> BTreeMap<(&Name, Scope), Samples<'_>> {
+    let mut all: BTreeMap<_, Samples> = BTreeMap::new();
+    for (index, machine) in side.iter().enumerate() {
+        for value in machine.runs.iter().flatten().filter(|value| !metric::is_observation(&value.metric)) {
+            let scope = Scope::of(value.place, value.core_kind);
+            let contended =
+                Exposure::of(&value.metric, value.per_cycle.is_some()).band(scope, value.load) == CONTENDED;
+            // Two machines may well need different kernels; only the probe's version must agree.
+            let version = value.variant.rsplit('.').next().unwrap_or_default();
+            if let Some(speed) = Sense::of(&value.metric).log_speed(value.value) {
+                let samples = all.entry((&value.metric, scope)).or_default();
+                samples.entry((version, contended)).or_default().entry(index).or_default().push(speed);
+            }
+        }
+    }
+    all
+}
+
+type ByMachine = BTreeMap<usize, Vec<f64>>;
+
+/// The conditions that most machines of both sides have values for; of equals, the undisturbed ones.
+fn like_samples<'a>(old: &'a Samples, new: &'a Samples) -> Result<[&'a ByMachine; 2], &'static str> {
+    let both = old.iter().filter_map(|(conditions, old)| Some((conditions.1, [old, new.get(conditions)?])));
+    let best = both.max_by_key(|(contended, [old, new])| (old.len().min(new.len()), !contended));
+    let same_version = old.keys().any(|(version, _)| new.keys().any(|(other, _)| version == other));
+    best.map(|(_, sides)| sides).ok_or(if same_version {
+        "one side was busy"
+    } else {
+        "the probe's version differs"
+    })
+}
+
+/// Groups are compared within each kind of hardware that both have, so that their mix does not count.
+fn strata(machines: [&[Machine]; 2], samples: [&ByMachine; 2]) -> Vec<Stratum> {
+    if samples.iter().all(|side| side.len() == 1) {
+        return vec![
+            samples.map(|side| side.values().flat_map(|values| estimate::stretches(values)).collect()),
+        ];
+    }
+    let mut strata: BTreeMap<_, Stratum> = BTreeMap::new();
+    for side in 0..2 {
+        for (&index, values) in samples[side] {
+            let hardware =
+                [facts::CPU_MODEL, facts::PACKAGES].map(|key| machines[side][index].facts.get(key));
+            strata.entry(hardware).or_default()[side].push(estimate::median(values));
+        }
+    }
+    let (shared, lone): (Vec<Stratum>, Vec<Stratum>) =
+        strata.into_values().partition(|sides| sides.iter().all(|side| !side.is_empty()));
+    let pooled = || [0, 1].map(|side| lone.iter().flat_map(|stratum| stratum[side].clone()).collect());
+    if shared.is_empty() { vec![pooled()] } else { shared }
+}
+
+fn effect(name: &Name, scope: Scope, estimate: &Estimate, least: f64, tests: usize) -> Effect {
+    let margin = estimate.margin(tests);
+    let beyond_noise = estimate.shift.abs() > margin && estimate.shift.abs() >= scale::distance(least).into();
+    let sense = Sense::of(name);
+    Effect {
+        metric: name.clone(),
+        at: at(scope),
+        unit: metric::unit(name),
+        before: sense.value(estimate.before),
+        after: sense.value(estimate.before + estimate.shift),
+        change: estimate.shift.exp_m1(),
+        interval: [-margin, margin].map(|margin| (estimate.shift + margin).exp_m1()),
+        verdict: match beyond_noise {
+            false => Verdict::WithinNoise,
+            true if estimate.shift < 0.0 => Verdict::Slower,
+            true => Verdict::Faster,
+        },
+    }
+}
+
+fn at(scope: Scope) -> String {
+    match scope {
+        Scope::Cores(0) => "one core".to_owned(),
+        Scope::Cores(kind) => format!("one core of kind {kind}"),
+        Scope::Node(node) => format!("node{node}"),
+        Scope::Host => "all".to_owned(),
+    }
+}
+
+/// A machine is short of memory or cores if every machine of its model on the other side has more.
+fn faults(before: &[Machine], after: &[Machine]) -> Vec<String> {
+    let mut by_model: BTreeMap<Option<&String>, Equipment> = BTreeMap::new();
+    for machine in before {
+        let own = Equipment::of(&machine.facts);
+        let least = by_model.entry(machine.facts.get(facts::CPU_MODEL)).or_insert(own);
+        (least.cores, least.memory_bytes) =
+            (least.cores.min(own.cores), least.memory_bytes.min(own.memory_bytes));
+    }
+    let mut faults = Vec::new();
+    for Machine { name, facts, findings, .. } in after {
+        let (own, least) =
+            (Equipment::of(facts), by_model.get(&facts.get(facts::CPU_MODEL)).copied().unwrap_or_default());
+        if own.memory_bytes > 0 && own.has_less_memory_than(least) {
+            faults.push(format!(
+                "{name} has {} less memory",
+                format_bytes(least.memory_bytes - own.memory_bytes)
+            ));
+        }
+        if (1..least.cores).contains(&own.cores) {
+            faults.push(format!("{name} has {} of {} cores", own.cores, least.cores));
+        }
+        faults.extend(
+            findings
+                .iter()
+                .map(|found| format!("{name}: {} on {}: {}", found.metric, found.place, found.detail)),
+        );
+    }
+    faults
+}
+
+fn fact_differences(before: &Facts, after: &Facts, groups: bool) -> Vec<FactDifference> {
+    let changes = fact_log::differences(before, after, 0).into_iter();
+    // In a group, a fact may be absent only because no one value has a majority.
+    let telling = changes
+        .filter(|c| !fact_log::is_incidental(&c.key) && (!groups || c.from.is_some() && c.to.is_some()));
+    telling.map(|change| FactDifference { fact: change.key, before: change.from, after: change.to }).collect()
+}

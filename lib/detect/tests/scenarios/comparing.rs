@@ -1,0 +1,61 @@
+//! One set of machines against another.
+
+use fastrand::Rng;
+use roofwatch_detect::compare::{self, Comparison, Verdict};
+use roofwatch_model::{Place, facts, metric};
+
+use crate::fleet::{GIB, L2, Machine, SYSCALL};
+
+/// One run on each of `count` copies, which differ by the machine's noise.
+fn group(machine: &Machine, count: usize, rng: &mut Rng) -> Vec<compare::Machine> {
+    let copy = |index| compare::Machine {
+        name: format!("h{index}"),
+        facts: machine.facts.clone(),
+        findings: Vec::new(),
+        runs: vec![metric::SENTINELS.map(|name| machine.measure(name, Place::Core(0), rng)).to_vec()],
+    };
+    (0..count).map(copy).collect()
+}
+
+fn slower(comparison: &Comparison) -> Vec<&str> {
+    let slower = comparison.effects.iter().filter(|effect| effect.verdict == Verdict::Slower);
+    slower.map(|effect| effect.metric.as_str()).collect()
+}
+
+#[test]
+fn intervals_hold_the_true_effects_in_19_of_20_comparisons() {
+    let (mut rng, mut machine, mut misses) = (Rng::with_seed(1), Machine::default(), 0);
+    machine.noise = 0.02;
+    let canary = machine.clone().slow(SYSCALL, 0.9).set(facts::KERNEL, "6.8").clone();
+    for _ in 0..200 {
+        let result = compare::compare(&group(&machine, 30, &mut rng), &group(&canary, 4, &mut rng), 0.0, 1);
+        let truth = |name: &str| if name == SYSCALL { -0.1 } else { 0.0 };
+        misses += usize::from(
+            result.effects.iter().any(|e| !(e.interval[0]..e.interval[1]).contains(&truth(&e.metric))),
+        );
+        assert_eq!((slower(&result)[0], result.facts[0].fact.as_str()), (SYSCALL, facts::KERNEL));
+    }
+    assert!((3..20).contains(&misses), "{misses}");
+}
+
+#[test]
+fn another_mix_of_hardware_is_no_regression() {
+    let (mut rng, fast) = (Rng::with_seed(2), Machine::default());
+    let slow = fast.clone().slow(L2, 0.5).set(facts::CPU_MODEL, "Model Y").clone();
+    let mut mix = |fast_ones, slow_ones| {
+        [group(&fast, fast_ones, &mut rng), group(&slow, slow_ones, &mut rng)].concat()
+    };
+    assert!(!compare::compare(&mix(20, 3), &mix(3, 20), 0.02, 1).regression);
+}
+
+#[test]
+fn unlike_versions_and_load_are_not_compared_and_less_memory_is_a_fault() {
+    let (mut rng, mut machine) = (Rng::with_seed(3), Machine::default());
+    let reference = group(&machine, 1, &mut rng);
+    machine.slow(metric::DRAM_READ, 0.5).set(facts::MEMORY_TOTAL, 128 * GIB).load.package_percent = 90;
+    let result = compare::compare(&reference, &group(&machine, 1, &mut rng), 0.02, 1);
+    assert_eq!((slower(&result).len(), result.not_compared[0].reason), (0, "one side was busy"));
+    assert_eq!(result.faults, ["h0 has 128 GiB less memory"]);
+    machine.variant = "v2";
+    assert!(compare::compare(&reference, &group(&machine, 1, &mut rng), 0.02, 1).effects.is_empty());
+}

@@ -1,0 +1,8 @@
+//! Made-up fleets, fed to the engine as a collector would feed it.
+
+mod causes;
+mod comparing;
+mod fleet;
+mod life_cycle;
+mod many_hosts;
+mod one_host;

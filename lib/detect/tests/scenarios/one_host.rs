@@ -1,0 +1,183 @@
+//! A host against its own past.
+
+use proptest::{prelude::*, test_runner::RngSeed};
+use roofwatch_model::{
+    Finding, FindingKind, Load, Place,
+    alert::{AlertKind::*, AlertState, CauseName, Severity},
+    facts, metric,
+};
+
+use crate::fleet::{Fleet, L2, Machine, SYSCALL};
+
+#[test]
+fn a_drop_of_a_tenth_is_listed_within_a_minute_and_told_once_within_five() {
+    let mut fleet = Fleet::healthy(1);
+    let onset = fleet.now;
+    fleet.machines[0].slow(L2, 0.9).slow(metric::PEAK, 0.93);
+    let alert = fleet.run(1).assert_firing(OwnPast, CauseName::Unknown);
+    assert_eq!((alert.severity, alert.onset, alert.metrics.len()), (Severity::Info, onset, 2));
+    assert_eq!(fleet.run(3).told(), ["a1/firing"]);
+    let alert = fleet.run(3000).assert_firing(OwnPast, CauseName::Unknown);
+    assert_eq!((alert.severity, alert.metrics[0].as_str()), (Severity::Warning, L2));
+    assert!((alert.drop.unwrap() - 0.1).abs() < 0.01);
+    assert_eq!(fleet.told(), ["a1/firing"]);
+}
+
+#[test]
+fn twenty_reports_arm_it() {
+    let mut fleet = Fleet::new(vec![Machine::default()], "");
+    assert!(fleet.run(3).engine.status(0).unwrap().learning);
+    let status = fleet.run(17).engine.status(0).unwrap();
+    assert_eq!((status.learning, status.peers), (false, 0));
+    assert!((0.02..0.04).contains(&status.smallest_drop.unwrap()));
+    fleet.machines[0].slow(L2, 0.9);
+    fleet.run(2).assert_firing(OwnPast, CauseName::Unknown);
+}
+
+#[test]
+fn a_small_drop_is_listed_and_not_told() {
+    let mut fleet = Fleet::healthy(1);
+    fleet.machines[0].slow(L2, 0.965);
+    assert_eq!(fleet.run(200).only_alert().severity, Severity::Info);
+    assert!(fleet.told().is_empty());
+}
+
+#[test]
+fn a_drift_that_takes_days_is_found() {
+    let mut fleet = Fleet::healthy(1);
+    fleet.run(60);
+    for step in 1..=80 {
+        fleet.machines[0].slow(L2, 1.0 - 0.001 * f64::from(step));
+        fleet.run(100).checkpoint();
+    }
+    assert!((fleet.assert_firing(OwnPast, CauseName::Unknown).drop.unwrap() - 0.08).abs() < 0.015);
+}
+
+#[test]
+fn a_fast_night_is_no_baseline_but_a_fast_day_is() {
+    let mut fleet = Fleet::healthy(1);
+    for (minutes, alerts) in [(8 * 60, 0), (26 * 60, 1)] {
+        fleet.machines[0].slow(L2, 1.15);
+        fleet.run(minutes).machines[0].slow(L2, 1.0);
+        assert_eq!(fleet.run(30).alerts().len(), alerts);
+    }
+}
+
+#[test]
+fn one_bad_core_is_named_among_two_or_many() {
+    for (cpus, minutes) in [("0-1", 10), ("0-191", 200)] {
+        let mut fleet = Fleet::of(1, Machine::default().set(facts::CPUS_ALLOWED, cpus));
+        fleet.machines[0].speeds.extend([L2, metric::PEAK].map(|name| (name, Some(Place::Core(1)), 0.7)));
+        let alert = fleet.run(minutes).assert_firing(OwnPast, CauseName::Unknown);
+        assert_eq!((alert.places.join(","), alert.severity), ("cpu1".to_owned(), Severity::Critical));
+        fleet.machines[0].speeds.clear();
+        assert_eq!(fleet.run(20).told(), ["a1/firing", "a1/resolved"]);
+    }
+}
+
+#[test]
+fn a_new_probe_version_or_a_skipped_probe_raises_nothing_and_clears_nothing() {
+    let mut fleet = Fleet::healthy(1);
+    fleet.machines[0].slow(L2, 0.3).variant = "v2";
+    fleet.run(60).assert_quiet();
+    fleet.machines[0].slow(SYSCALL, 0.5);
+    fleet.run(5).machines[0].slow(SYSCALL, 1.0).skips = vec![SYSCALL];
+    fleet.run(60).assert_firing(OwnPast, CauseName::Unknown);
+    (fleet.machines[0].skips, fleet.machines[0].variant) = (Vec::new(), "v3");
+    fleet.run(60).assert_firing(OwnPast, CauseName::Unknown);
+}
+
+fn make_busy(machine: &mut Machine) {
+    machine.load = Load { cpu_percent: 60, sibling_percent: 90, package_percent: 60 };
+    machine
+        .slow(metric::CLOCK, 0.85)
+        .slow(metric::PEAK, 0.55)
+        .slow(SYSCALL, 0.7)
+        .slow(metric::DRAM_READ, 0.6);
+}
+
+#[test]
+fn a_busy_host_is_shown_as_busy_and_is_no_alert() {
+    let mut fleet = Fleet::healthy(1);
+    make_busy(&mut fleet.machines[0]);
+    fleet.run(60).machines[0].slow(metric::DRAM_READ, 0.3);
+    fleet.run(120).assert_quiet();
+    assert!(fleet.engine.status(0).unwrap().busy);
+}
+
+#[test]
+fn a_mitigation_is_found_on_a_busy_host_and_on_one_that_gets_busy_with_it() {
+    for busy_before in [60, 0] {
+        let mut fleet = Fleet::healthy(1);
+        make_busy(&mut fleet.machines[0]);
+        fleet.run(busy_before).machines[0].slow(SYSCALL, 0.3).set(facts::KERNEL, "6.8");
+        fleet.run(3).assert_firing(OwnPast, CauseName::Mitigation);
+        fleet.machines[0].slow(SYSCALL, 0.7).set(facts::KERNEL, "6.1");
+        assert_eq!(fleet.run(10).told(), ["a1/firing", "a1/resolved"]);
+    }
+}
+
+#[test]
+fn a_neighbour_is_told_only_when_it_lasts() {
+    let mut fleet = Fleet::of(1, Machine::default().set(facts::GUEST, "yes"));
+    fleet.machines[0].slow(metric::DRAM_READ, 0.7);
+    assert_eq!(fleet.run(30).assert_firing(OwnPast, CauseName::Neighbour).severity, Severity::Info);
+    assert_eq!(fleet.run(35).told(), ["a1/firing"]);
+}
+
+#[test]
+fn cpus_that_an_orchestrator_lends_out_are_not_lost() {
+    let mut machine = Machine::default();
+    machine.set(facts::CPUS_ELASTIC, "yes").extra = vec![(metric::PEAK, Place::Host)];
+    let mut fleet = Fleet::of(1, &machine);
+    fleet.machines[0].set(facts::CPUS_ALLOWED, "0-1").speeds.push((metric::PEAK, Some(Place::Host), 0.5));
+    fleet.run(30).assert_quiet();
+    fleet.machines[0].set(facts::CPUS_ONLINE, "0-1");
+    fleet.run(5).assert_firing(OwnPast, CauseName::CpusLost);
+}
+
+#[test]
+fn a_migrated_or_resized_guest_starts_a_new_baseline() {
+    for (fact, value) in [(facts::CPU_MODEL, "Model Y"), (facts::PRODUCT, "small")] {
+        let mut fleet = Fleet::of(1, Machine::default().set(facts::PRODUCT, "large"));
+        fleet.machines[0].set(fact, value).set(facts::CPUS_ALLOWED, "0-1").slow(L2, 0.6);
+        fleet.run(60).assert_quiet();
+    }
+}
+
+#[test]
+fn a_hang_passes_but_a_wrong_answer_stays_until_it_is_accepted() {
+    let mut fleet = Fleet::healthy(1);
+    let finding =
+        |kind| Finding { kind, metric: metric::PEAK.into(), place: Place::Core(2), detail: "x".into() };
+    fleet.machines[0].findings.push(finding(FindingKind::Hang));
+    fleet.run(1).assert_firing(Integrity, CauseName::ProbeFailure);
+    fleet.run(10).machines[0].findings.push(finding(FindingKind::WrongAnswer));
+    assert_eq!(fleet.run(100).told(), ["a1/firing", "a1/resolved", "a2/firing"]);
+    assert_eq!(fleet.alerts()[1].places, ["cpu2"]);
+    fleet.accept("alert=a2").unwrap();
+    assert_eq!(fleet.alerts()[1].state, AlertState::Resolved);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+    #[test]
+    fn a_clear_step_is_one_alert_of_its_size(noise in 0.0..0.02, speed in 0.1..0.85, at in 20..90usize) {
+        let mut machine = Machine::default();
+        machine.noise = noise;
+        let mut fleet = Fleet::new(vec![machine], "");
+        fleet.run(at).machines[0].slow(SYSCALL, speed);
+        let alert = fleet.run(40).only_alert();
+        prop_assert!((alert.drop.unwrap() - (1.0 - speed)).abs() < 0.03);
+    }
+
+    #[test]
+    fn no_value_panics(speeds in prop::collection::vec(any::<f64>(), 30)) {
+        let mut fleet = Fleet::new(vec![Machine::default(); 5], "");
+        for speed in speeds {
+            fleet.machines.iter_mut().for_each(|machine| _ = machine.slow(L2, speed).slow(SYSCALL, speed));
+            fleet.run(1);
+        }
+        prop_assert!(fleet.alerts().iter().all(|alert| alert.drop.is_none_or(|drop| (0.0..=1.0).contains(&drop))));
+    }
+}
