@@ -116,6 +116,10 @@ impl Address {
         Ok(Self { url, endpoint })
     }
 
+    pub fn uses_tls(&self) -> bool {
+        self.url.starts_with("https:")
+    }
+
     pub async fn connect(&self) -> Result<Channel, Status> {
         self.endpoint.connect().await.map_err(|error| Status::unavailable(root_cause(&error)))
     }

@@ -78,7 +78,7 @@ pub fn encode_report(report: &Report, sequence: u64) -> v1::Entry {
     }
     let mut context = v1::Context { labels: report.labels.clone(), ..Default::default() };
     for (name, value) in &report.facts {
-        let is_count = facts::RUNNING_COUNTS.contains(&name.as_str());
+        let is_count = value != "0" && facts::RUNNING_COUNTS.contains(&name.as_str());
         (if is_count { &mut body.counts } else { &mut context.facts }).insert(name.clone(), clipped(value));
     }
     v1::Entry {
@@ -162,9 +162,6 @@ impl v1::Body {
         report.trigger = meaning(&TRIGGERS, &self.trigger).unwrap_or_default();
         report.interval = Duration::from_millis(self.interval_ms);
         report.findings = self.findings.into_iter().map(Into::into).collect();
-        for name in facts::RUNNING_COUNTS {
-            report.facts.remove(name);
-        }
         report.facts.extend(self.counts);
     }
 }

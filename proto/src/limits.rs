@@ -50,7 +50,11 @@ fn check_name(name: &str, limit: usize, what: &str) -> Result<(), Refusal> {
 }
 
 pub fn check_host_name(name: &str) -> Result<(), Refusal> {
-    check_name(name, HOST_NAME_BYTES, "the host name")
+    check_name(name, HOST_NAME_BYTES, "the host name")?;
+    if name.contains('~') {
+        return Err(Refusal("a host name cannot hold `~`, which marks hosts that share a name".into()));
+    }
+    Ok(())
 }
 
 pub fn check_labels(labels: &Labels) -> Result<(), Refusal> {

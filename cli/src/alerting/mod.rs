@@ -14,7 +14,6 @@ use std::{
 };
 
 use anyhow::{Context, bail};
-#[allow(unused_imports)]
 pub use receivers::ReceiverArgs;
 use roofwatch_detect::Settings;
 

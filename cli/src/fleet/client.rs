@@ -1,0 +1,183 @@
+//! A blocking client for the commands that ask a collector.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow};
+use jiff::Timestamp;
+use roofwatch_model::{
+    Report, Roofline,
+    alert::{Alert, Order, Receipt},
+};
+use roofwatch_proto::{
+    connect::{Address, Transport, explain, with_secret},
+    decode_upload,
+    secret::Token,
+    v1::{self, admin_client::AdminClient, query_client::QueryClient},
+};
+use tokio::runtime::Runtime;
+use tonic::{Code, Response, Status, Streaming};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args, Clone)]
+#[command(next_help_heading = "Collector")]
+pub struct CollectorArgs {
+    /// The collector to ask
+    #[arg(long, env = "ROOFWATCH_COLLECTOR", default_value = "http://127.0.0.1:7420", value_name = "URL")]
+    collector: String,
+    /// A file with a token, for a collector that uses TLS; or put the token in ROOFWATCH_TOKEN
+    #[arg(long, env = "ROOFWATCH_TOKEN_FILE", value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Trust this authority, in place of the one that the token pins
+    #[arg(long, env = "ROOFWATCH_CA_FILE", value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+}
+
+/// Tokens are never arguments, which any user of the machine can list.
+pub fn read_token(file: Option<&Path>, variable: &str) -> Result<Option<String>> {
+    let read = |file: &Path| {
+        fs::read_to_string(file).with_context(|| format!("cannot read the token in {}", file.display()))
+    };
+    Ok(file.map(read).transpose()?.or_else(|| std::env::var(variable).ok().filter(|token| !token.is_empty())))
+}
+
+impl CollectorArgs {
+    pub fn address(&self) -> Result<(Address, Option<Token>)> {
+        let token: Option<Token> = read_token(self.token_file.as_deref(), "ROOFWATCH_TOKEN")?
+            .map(|text| text.parse())
+            .transpose()?;
+        let address =
+            Address::new(&self.collector, token.as_ref().map(|token| &token.pin), self.ca_file.as_deref())?;
+        Ok((address, token))
+    }
+
+    pub fn connect(&self) -> Result<Client> {
+        let (address, token) = self.address()?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let channel = runtime.block_on(address.connect()).map_err(|status| unreachable(&address, &status))?;
+        let token = token.filter(|_| address.uses_tls());
+        Ok(Client {
+            transport: with_secret(channel, token.as_ref().map(|token| &token.secret[..])),
+            address,
+            runtime,
+        })
+    }
+}
+
+fn unreachable(address: &Address, status: &Status) -> anyhow::Error {
+    let advice = "start one with `roofwatch up`, or check --collector and its http or https";
+    anyhow!("cannot reach a collector at {address}: {}; {advice}", explain(status))
+}
+
+pub struct Client {
+    transport: Transport,
+    address: Address,
+    runtime: Runtime,
+}
+
+impl Client {
+    fn query(&self) -> QueryClient<Transport> {
+        QueryClient::new(self.transport.clone()).max_decoding_message_size(usize::MAX)
+    }
+
+    fn admin(&self) -> AdminClient<Transport> {
+        AdminClient::new(self.transport.clone()).max_decoding_message_size(usize::MAX)
+    }
+
+    fn wait<T>(&self, call: impl Future<Output = Result<T, Status>>) -> Result<T> {
+        let outcome = self.runtime.block_on(async { tokio::time::timeout(PATIENCE, call).await });
+        let outcome =
+            outcome.map_err(|_| anyhow!("{} gave no answer in a minute; see its log", self.address))?;
+        outcome.map_err(|status| match status.code() {
+            Code::Unimplemented => {
+                anyhow!("{} does not know this request; is it an older roofwatch?", self.address)
+            }
+            _ if std::error::Error::source(&status).is_some() => unreachable(&self.address, &status),
+            _ => anyhow!(explain(&status)),
+        })
+    }
+
+    fn json<T: serde::de::DeserializeOwned>(
+        &self,
+        call: impl Future<Output = Result<Response<v1::Json>, Status>>,
+    ) -> Result<T> {
+        serde_json::from_slice(&self.wait(call)?.get_ref().document)
+            .context("cannot read the collector's answer; use the release that it runs")
+    }
+
+    fn pages<T>(
+        &self,
+        call: impl Future<Output = Result<Response<Streaming<T>>, Status>>,
+        mut take: impl FnMut(T) -> Result<()>,
+    ) -> Result<()> {
+        let mut pages = self.wait(call)?.into_inner();
+        while let Some(page) = self.wait(pages.message())? {
+            take(page)?;
+        }
+        Ok(())
+    }
+
+    /// Sorted by name. `with_context` adds each host's facts and labels.
+    pub fn hosts(&self, request: v1::HostsRequest) -> Result<Vec<v1::Host>> {
+        Ok(self.wait(self.query().hosts(request))?.into_inner().hosts)
+    }
+
+    pub fn roofline(&self, host: &str) -> Result<Roofline> {
+        self.json(self.query().roofline(v1::HostName { host: host.to_owned() }))
+    }
+
+    pub fn history(&self, request: v1::HistoryRequest) -> Result<Vec<v1::Point>> {
+        let mut points = Vec::new();
+        self.pages(self.query().history(request), |page| {
+            points.extend(page.points);
+            Ok(())
+        })?;
+        Ok(points)
+    }
+
+    /// Visits the reports with `from <= time < to`, oldest first; with `newest`, only so many of the last.
+    pub fn reports(
+        &self,
+        host: &str,
+        (from, to): (Option<Timestamp>, Option<Timestamp>),
+        newest: Option<u32>,
+        mut take: impl FnMut(Report) -> Result<()>,
+    ) -> Result<()> {
+        let millis = |time: Option<Timestamp>| time.map_or(0, |time| time.as_millisecond().max(1));
+        let request = v1::ReportsRequest {
+            host: host.to_owned(),
+            from_ms: millis(from),
+            to_ms: millis(to),
+            newest: newest.unwrap_or(0),
+        };
+        self.pages(self.query().reports(request), |page| {
+            decode_upload(&page)?.into_iter().try_for_each(&mut take)
+        })
+    }
+
+    /// The firing ones first.
+    #[allow(dead_code)]
+    pub fn alerts(&self, with_resolved: bool) -> Result<Vec<Alert>> {
+        self.json(self.query().alerts(v1::AlertsRequest { with_resolved }))
+    }
+
+    #[allow(dead_code)]
+    pub fn order(&self, order: &Order) -> Result<Receipt> {
+        self.json(self.admin().order(v1::Json { document: serde_json::to_vec(order)?.into() }))
+    }
+
+    pub fn retire(&self, host: &str, revoke: bool) -> Result<()> {
+        self.wait(self.admin().retire(v1::RetireRequest { host: host.to_owned(), revoke })).map(drop)
+    }
+
+    pub fn token(&self, role: &str, rotate: bool) -> Result<String> {
+        Ok(self
+            .wait(self.admin().token(v1::TokenRequest { role: role.to_owned(), rotate }))?
+            .into_inner()
+            .token)
+    }
+}

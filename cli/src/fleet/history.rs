@@ -1,0 +1,121 @@
+//! `roofwatch history`.
+
+use anyhow::Result;
+use jiff::Timestamp;
+use roofwatch_model::Unit;
+use roofwatch_proto::{
+    from_millis,
+    v1::{self, Resolution},
+};
+use serde::Serialize;
+
+use super::{CollectorArgs, span::Span};
+use crate::output::Format;
+
+#[derive(clap::Args)]
+pub struct Args {
+    host: String,
+    /// Such as flops.f64.peak
+    metric: String,
+    #[command(flatten)]
+    span: Span,
+    /// Every value, even over more than two days
+    #[arg(long, conflicts_with = "hourly")]
+    raw: bool,
+    /// Each hour's median, least and greatest value
+    #[arg(long)]
+    hourly: bool,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    collector: CollectorArgs,
+}
+
+#[derive(Serialize)]
+struct Point {
+    time: Timestamp,
+    scope: String,
+    at: String,
+    value: f64,
+    unit: Unit,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    per_cycle: Option<f64>,
+    variant: String,
+    core_kind: u32,
+    #[serde(flatten)]
+    hour: Option<Hour>,
+}
+
+#[derive(Serialize)]
+struct Hour {
+    min: f64,
+    max: f64,
+    count: u64,
+}
+
+impl From<v1::Point> for Point {
+    fn from(point: v1::Point) -> Self {
+        let series = point.series.unwrap_or_default();
+        Self {
+            time: from_millis(point.time_ms),
+            unit: series.model_unit(),
+            scope: series.scope,
+            at: point.at,
+            value: point.value,
+            per_cycle: point.per_cycle,
+            variant: series.variant,
+            core_kind: series.core_kind,
+            hour: point.spread.map(|v1::Spread { min, max, count }| Hour { min, max, count }),
+        }
+    }
+}
+
+impl Point {
+    fn row(&self) -> Vec<String> {
+        let at = match (&self.at[..], self.core_kind) {
+            ("each", 0) => "each core".to_owned(),
+            ("each", kind) => format!("each core of kind {kind}"),
+            _ => self.at.clone(),
+        };
+        let per_cycle = self.per_cycle.map(|per_cycle| Unit::Ratio.format(per_cycle)).unwrap_or_default();
+        let mut row = vec![
+            format!("{:.0}", self.time),
+            at,
+            self.unit.format(self.value),
+            per_cycle,
+            self.variant.clone(),
+        ];
+        if let Some(hour) = &self.hour {
+            row.extend([self.unit.format(hour.min), self.unit.format(hour.max), hour.count.to_string()]);
+        }
+        row
+    }
+}
+
+fn as_text(points: &[Point]) -> String {
+    let Some(first) = points.first() else {
+        return "No values in that time. Reach further back with --since.".into();
+    };
+    let cycles = if first.unit == Unit::Seconds { ">CYCLES" } else { ">PER CYCLE" };
+    let titles: &[&str] = match first.hour {
+        None => &["TIME", "AT", ">VALUE", cycles, "VARIANT"],
+        Some(_) => &["HOUR", "AT", ">MEDIAN", cycles, "VARIANT", ">MIN", ">MAX", ">VALUES"],
+    };
+    roofwatch_render::table(titles, points.iter().map(Point::row))
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let resolution = match (args.raw, args.hourly) {
+        (true, _) => Resolution::Raw,
+        (_, true) => Resolution::Hourly,
+        _ => Resolution::Automatic,
+    };
+    let points = args.collector.connect()?.history(v1::HistoryRequest {
+        host: args.host,
+        metric: args.metric,
+        from_ms: args.span.since.as_millisecond(),
+        to_ms: args.span.until.map_or(0, |until| until.as_millisecond().max(1)),
+        resolution: resolution.into(),
+    })?;
+    args.format.print(&points.into_iter().map(Point::from).collect::<Vec<_>>(), |points| as_text(points))
+}

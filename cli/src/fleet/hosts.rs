@@ -1,0 +1,122 @@
+//! `roofwatch hosts`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use roofwatch_model::alert::HostStatus;
+use roofwatch_proto::{from_millis, v1};
+use serde::Serialize;
+
+use super::CollectorArgs;
+use crate::output::Format;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also list retired and revoked hosts
+    #[arg(long)]
+    all: bool,
+    /// Add each host's facts and labels to the JSON
+    #[arg(long, requires = "json")]
+    facts: bool,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    collector: CollectorArgs,
+}
+
+#[derive(Serialize)]
+struct Host {
+    host: String,
+    last_seen: Timestamp,
+    reports: u64,
+    lost_reports: u64,
+    state: String,
+    /// In seconds.
+    clock_error: f64,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    last_refusal: String,
+    version: String,
+    status: Option<HostStatus>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    facts: Option<roofwatch_model::Facts>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    labels: Option<roofwatch_model::Labels>,
+}
+
+impl From<v1::Host> for Host {
+    fn from(host: v1::Host) -> Self {
+        let (facts, labels) = host.context.map(|context| (context.facts, context.labels)).unzip();
+        Self {
+            host: host.name,
+            last_seen: from_millis(host.last_seen_ms),
+            reports: host.reports,
+            lost_reports: host.lost_reports,
+            state: host.state,
+            clock_error: host.clock_error_ms as f64 / 1000.0,
+            last_refusal: host.last_refusal,
+            version: host.version,
+            status: serde_json::from_slice(&host.status).ok(),
+            facts,
+            labels,
+        }
+    }
+}
+
+/// In the largest unit only.
+fn roughly(seconds: f64) -> String {
+    let text = humantime::format_duration(Duration::from_secs(seconds.max(0.0) as u64)).to_string();
+    text.split(' ').next().unwrap_or_default().to_owned()
+}
+
+impl Host {
+    fn notes(&self) -> String {
+        let mut notes = Vec::new();
+        if let Some(status) = &self.status {
+            notes.extend(status.severity.map(|severity| format!("{severity}: {}", status.alerts.join(" "))));
+            notes.extend(status.learning.then(|| "learning".to_owned()));
+            notes.extend(status.busy.then(|| "busy".to_owned()));
+        }
+        if self.clock_error != 0.0 {
+            let way = if self.clock_error > 0.0 { "ahead" } else { "behind" };
+            notes.push(format!("clock {} {way}", roughly(self.clock_error.abs())));
+        }
+        notes.extend((!self.last_refusal.is_empty()).then(|| format!("last refusal: {}", self.last_refusal)));
+        notes.join("; ")
+    }
+
+    fn row(&self, now: Timestamp) -> Vec<String> {
+        let status = self.status.as_ref();
+        vec![
+            self.host.clone(),
+            self.state.clone(),
+            roughly(now.duration_since(self.last_seen).as_secs_f64()) + " ago",
+            self.reports.to_string(),
+            self.lost_reports.to_string(),
+            status
+                .map(|status| status.peers)
+                .filter(|&peers| peers > 0)
+                .map_or("none".into(), |peers| peers.to_string()),
+            status
+                .and_then(|status| status.smallest_drop)
+                .map_or("-".into(), |drop| format!("{:.1}%", drop * 100.0)),
+            self.notes(),
+        ]
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let hosts = args
+        .collector
+        .connect()?
+        .hosts(v1::HostsRequest { with_context: args.facts, with_retired: args.all })?;
+    let (hosts, now) = (hosts.into_iter().map(Host::from).collect::<Vec<_>>(), Timestamp::now());
+    args.format.print(&hosts, |hosts| {
+        if hosts.is_empty() {
+            return "No host has reported yet. Start `roofwatch daemon` on one.".into();
+        }
+        let titles =
+            ["HOST", "STATE", ">LAST SEEN", ">REPORTS", ">LOST", ">PEERS", ">SMALLEST DROP", "NOTES"];
+        roofwatch_render::table(&titles, hosts.iter().map(|host| host.row(now)))
+    })
+}

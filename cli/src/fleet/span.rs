@@ -1,0 +1,26 @@
+//! A span of time, as it is typed.
+
+use anyhow::{Context, Result};
+use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
+
+#[derive(clap::Args)]
+pub struct Span {
+    /// From this time, or from so long ago: 2027-01-02T10:00:00Z, 2027-01-02, 90m, 14d
+    #[arg(long, default_value = "24h", value_name = "TIME", value_parser = parse_time)]
+    pub since: Timestamp,
+    /// Up to this time, or to so long ago [default: now]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub until: Option<Timestamp>,
+}
+
+/// A time without a zone is UTC.
+pub fn parse_time(text: &str) -> Result<Timestamp> {
+    if let Ok(ago) = humantime::parse_duration(text) {
+        return Ok(Timestamp::now().checked_sub(ago).unwrap_or(Timestamp::MIN));
+    }
+    let in_utc = |_| TimeZone::UTC.to_timestamp(text.parse::<DateTime>()?);
+    text.parse()
+        .or_else(in_utc)
+        .ok()
+        .context("write a time such as 2027-01-02T10:00:00Z, or a duration such as 14d")
+}

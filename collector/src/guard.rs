@@ -1,0 +1,92 @@
+//! Every request passes here before its body is read. A path that is not named needs a reader.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    Router,
+    extract::Request,
+    response::{IntoResponse, Response},
+};
+use hyper::{
+    Method, StatusCode,
+    header::{CONTENT_TYPE, HOST, ORIGIN, WWW_AUTHENTICATE},
+    http::uri::Authority,
+};
+use roofwatch_proto::connect::is_loopback;
+use tonic::{Code, Status, codegen::Service};
+
+use crate::{
+    Shared,
+    access::{self, Access, Role},
+};
+
+/// A sender that stalls gives its turn back after this long. It is less than a daemon waits.
+const UPLOAD_DEADLINE: Duration = Duration::from_secs(25);
+
+/// Also tells whether the caller has shown that it belongs here.
+pub async fn answer(shared: Arc<Shared>, mut routes: Router, mut request: Request) -> (Response, bool) {
+    let is_grpc = request
+        .headers()
+        .get(CONTENT_TYPE)
+        .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
+    let service = request.uri().path().strip_prefix("/roofwatch.v1.").and_then(|rest| rest.split('/').next());
+    let (is_daemons, is_upload) = (matches!(service, Some("Session" | "Ingest")), service == Some("Ingest"));
+    let is_greeting = request.uri().path() == "/";
+    let role = if service == Some("Admin") { Role::Operator } else { Role::Reader };
+    let answering = async {
+        check_browser(&request, matches!(shared.access, Access::Open))?;
+        let secret = access::bearer(request.headers());
+        if is_upload {
+            let session = secret.and_then(|secret| shared.sessions.by_secret(secret));
+            let session = session.ok_or_else(|| Status::unauthenticated("this daemon is not attached"))?;
+            request.extensions_mut().insert(Arc::new(shared.gate.admit(session).await?));
+        } else if !is_daemons && !is_greeting && !shared.access.allows(secret, role) {
+            return Err(Status::unauthenticated(format!(
+                "this needs the {0} token; give --token-file the {0}.token from the collector's data folder",
+                role.name()
+            )));
+        }
+        Ok(routes.call(request).await.into_response())
+    };
+    let outcome = match is_daemons {
+        true => tokio::time::timeout(UPLOAD_DEADLINE, answering)
+            .await
+            .unwrap_or_else(|_| Err(Status::unavailable("the call took too long"))),
+        false => answering.await,
+    };
+    // A call that fails at once has its status among the headers.
+    let belongs = outcome.as_ref().is_ok_and(|response| {
+        response.status().is_success() && !response.headers().contains_key("grpc-status")
+    });
+    (outcome.unwrap_or_else(|status| refusal(status, is_grpc)), belongs && !is_greeting)
+}
+
+fn refusal(status: Status, is_grpc: bool) -> Response {
+    let text = format!("{}\n", status.message());
+    match status.code() {
+        _ if is_grpc => status.into_http(),
+        Code::Unauthenticated => {
+            (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], text).into_response()
+        }
+        _ => (StatusCode::FORBIDDEN, text).into_response(),
+    }
+}
+
+/// A foreign page may link here, and nothing more. With no tokens, a name that is not loopback's
+/// is refused as well, since a page's own name can be made to resolve to this machine.
+fn check_browser(request: &Request, is_open: bool) -> Result<(), Status> {
+    let header = |name: &str| request.headers().get(name).map(|value| value.to_str().unwrap_or("?"));
+    let own = request.uri().authority().cloned().or_else(|| header(HOST.as_str())?.parse::<Authority>().ok());
+    if is_open && !own.as_ref().is_some_and(|own| is_loopback(own.host())) {
+        return Err(Status::permission_denied("this collector answers only as localhost or 127.0.0.1"));
+    }
+    let is_own = |origin: &str| {
+        origin.split_once("://").zip(own.as_ref()).is_some_and(|((_, origin), own)| own == origin)
+    };
+    let is_link = request.method() == Method::GET && header("sec-fetch-dest") == Some("document");
+    let foreign_site = !matches!(header("sec-fetch-site"), None | Some("none" | "same-origin")) && !is_link;
+    if foreign_site || !header(ORIGIN.as_str()).is_none_or(is_own) {
+        return Err(Status::permission_denied("requests from other sites' pages are refused"));
+    }
+    Ok(())
+}

@@ -1,0 +1,239 @@
+//! Answers readers. It needs only the store, so any collector can.
+
+mod history;
+
+use std::{ops::Range, sync::Arc};
+
+use jiff::Timestamp;
+use prost::Message;
+use roofwatch_model::Roofline;
+use roofwatch_proto::{encode_report, from_millis, limits, v1};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status};
+
+use self::history::History;
+use crate::{
+    Shared,
+    dictionary::Listing,
+    now_ms,
+    pack::Value,
+    reports::{self, Rebuilder},
+    rollup::{Roofs, open_since},
+    store::{Error, Row, Sql, params},
+    to_json,
+};
+
+const MOST_RESOLVED_ALERTS: i64 = 1000;
+
+pub struct Found {
+    pub id: i64,
+    context: i64,
+    missing: i64,
+}
+
+fn suggestion<'a>(wanted: &str, known: impl Iterator<Item = &'a str>, otherwise: &str) -> String {
+    let wanted = &wanted[..wanted.floor_char_boundary(limits::HOST_NAME_BYTES)];
+    let closest =
+        known.map(|name| (strsim::jaro_winkler(wanted, name), name)).max_by(|a, b| a.0.total_cmp(&b.0));
+    let close = closest.filter(|(likeness, _)| *likeness > 0.8);
+    close.map_or(otherwise.to_owned(), |(_, name)| format!("did you mean {name}?"))
+}
+
+pub fn find_host(sql: &mut dyn Sql, name: &str) -> Result<Result<Found, Status>, Error> {
+    let name = name.replace(char::is_control, " ");
+    if let Some(row) =
+        sql.first("SELECT id, context, missing FROM hosts WHERE name = $1", params![&name[..]])?
+    {
+        return Ok(Ok(Found { id: row.int(0), context: row.int(1), missing: row.int(2) }));
+    }
+    let names = sql.query("SELECT name FROM hosts", params![])?;
+    let advice = suggestion(&name, names.iter().map(|row| row.text(0)), "`roofwatch hosts` lists them");
+    Ok(Err(Status::not_found(format!("there is no host {name:?}; {advice}"))))
+}
+
+/// An end of 0 is open.
+fn span(from_ms: i64, to_ms: i64) -> Range<i64> {
+    let last = Timestamp::MAX.as_millisecond();
+    from_ms.clamp(0, last)..if to_ms == 0 { last } else { to_ms.clamp(0, last) }
+}
+
+pub struct Service(pub Arc<Shared>);
+
+type Pages<T> = ReceiverStream<Result<T, Status>>;
+
+impl Service {
+    async fn about_host<T: Send + 'static>(
+        &self,
+        name: String,
+        work: impl FnOnce(&mut dyn Sql, &Listing, Found) -> Result<Result<T, Status>, Error> + Send + 'static,
+    ) -> Result<T, Status> {
+        let shared = self.0.clone();
+        let read = move |sql: &mut dyn Sql| match find_host(sql, &name)? {
+            Ok(host) => shared.dictionary.current(sql).and_then(|listing| work(sql, &listing, host)),
+            Err(status) => Ok(Err(status)),
+        };
+        self.0.store.call(|store| store.read(read)).await?
+    }
+
+    /// Each page is a transaction of its own, so a slow reader holds no connection to the store.
+    /// `next` gives a page, and whether another follows.
+    fn pages<T, F>(&self, mut next: F) -> Response<Pages<T>>
+    where
+        T: Send + 'static,
+        F: FnMut(&mut dyn Sql, &Listing) -> Result<(T, bool), Error> + Send + 'static,
+    {
+        let (sender, receiver) = mpsc::channel(1);
+        let shared = self.0.clone();
+        tokio::spawn(async move {
+            loop {
+                let own = shared.clone();
+                let read = shared.store.call(move |store| {
+                    let page = store
+                        .read(|sql| own.dictionary.current(sql).and_then(|listing| next(sql, &listing)))?;
+                    Ok((page, next))
+                });
+                let (page, more);
+                ((page, more), next) = match read.await {
+                    Ok(read) => read,
+                    Err(error) => return drop(sender.send(Err(error.into())).await),
+                };
+                if sender.send(Ok(page)).await.is_err() || !more {
+                    return;
+                }
+            }
+        });
+        Response::new(ReceiverStream::new(receiver))
+    }
+}
+
+fn list_hosts(sql: &mut dyn Sql, request: v1::HostsRequest) -> Result<v1::HostList, Error> {
+    let alive = sql.query("SELECT id FROM collectors WHERE alive_until > $1", params![now_ms()])?;
+    let context = match request.with_context {
+        true => "(SELECT body FROM notes WHERE notes.host = id AND digest = context)",
+        false => "context",
+    };
+    let select = format!(
+        "SELECT name, time, reports, lost, state, clock_error, refusal, version, collector, document, {context}, heard
+         FROM hosts LEFT JOIN verdicts ON verdicts.host = id"
+    );
+    let mut hosts = Vec::new();
+    sql.each(&select, params![], &mut |mut row: Row| {
+        let state = match row.text(4) {
+            "retired" | "revoked" if !request.with_retired => return Ok(()),
+            "active" if alive.iter().any(|collector| collector.int(0) == row.int(8)) => "connected",
+            "active" => "away",
+            other => other,
+        };
+        let context = request.with_context.then(|| v1::Context::decode(row.blob(10)));
+        hosts.push(v1::Host {
+            name: row.text(0).to_owned(),
+            last_seen_ms: if row.int(2) > 0 { row.int(1) } else { row.int(11) },
+            reports: row.int(2) as u64,
+            lost_reports: row.int(3) as u64,
+            state: state.to_owned(),
+            clock_error_ms: row.int(5),
+            last_refusal: row.text(6).to_owned(),
+            version: row.text(7).to_owned(),
+            context: context.transpose().map_err(Error::damaged)?,
+            status: row.take_blob(9).into(),
+        });
+        Ok(())
+    })?;
+    hosts.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+    Ok(v1::HostList { hosts })
+}
+
+fn roofline(
+    sql: &mut dyn Sql,
+    listing: &Listing,
+    name: &str,
+    host: &Found,
+) -> Result<Option<Roofline>, Error> {
+    let (mut roofs, unrolled) = (Roofs::load(sql, host.id)?, open_since(sql, host.id)?..i64::MAX);
+    reports::visit(sql, listing, host.id, unrolled, |series, time, value| roofs.add(series, time, value))?;
+    let measurement = |(time, value): (i64, Value)| {
+        Some((from_millis(time), listing.get(value.series)?.measurement(&value)?))
+    };
+    let measurements: Vec<_> = roofs.finish().into_iter().filter_map(measurement).collect();
+    let context: v1::Context = reports::note(sql, host.id, host.context)?;
+    Ok(Roofline::new(
+        name,
+        &context.facts,
+        measurements.iter().map(|(time, measurement)| (*time, measurement)),
+    ))
+}
+
+/// The firing ones, then the resolved ones, each newest first, as a JSON array.
+pub fn list_alerts(sql: &mut dyn Sql, resolved_since: i64) -> Result<Vec<u8>, Error> {
+    let mut rows =
+        sql.query("SELECT document FROM alerts WHERE resolved = 0 ORDER BY fired DESC, id", params![])?;
+    let resolved = "SELECT document FROM alerts WHERE resolved > $1 ORDER BY resolved DESC LIMIT $2";
+    rows.extend(sql.query(resolved, params![resolved_since.max(0), MOST_RESOLVED_ALERTS])?);
+    Ok([&b"["[..], &rows.iter().map(|row| row.blob(0)).collect::<Vec<_>>().join(&b','), b"]"].concat())
+}
+
+#[tonic::async_trait]
+impl v1::query_server::Query for Service {
+    type HistoryStream = Pages<v1::Points>;
+    type ReportsStream = Pages<v1::Upload>;
+
+    async fn hosts(&self, request: Request<v1::HostsRequest>) -> Result<Response<v1::HostList>, Status> {
+        let request = request.into_inner();
+        Ok(Response::new(self.0.store.call(move |store| store.read(|sql| list_hosts(sql, request))).await?))
+    }
+
+    async fn roofline(&self, request: Request<v1::HostName>) -> Result<Response<v1::Json>, Status> {
+        let name = request.into_inner().host;
+        let early = format!("{name} has not yet reported peak compute and DRAM bandwidth; try again shortly");
+        let roofline = self.about_host(name.clone(), move |sql, listing, host| {
+            Ok(roofline(sql, listing, &name, &host)?.ok_or_else(|| Status::not_found(early)))
+        });
+        Ok(Response::new(v1::Json { document: to_json(&roofline.await?).into() }))
+    }
+
+    async fn history(
+        &self,
+        request: Request<v1::HistoryRequest>,
+    ) -> Result<Response<Self::HistoryStream>, Status> {
+        let request = request.into_inner();
+        let (span, resolution) = (span(request.from_ms, request.to_ms), request.resolution());
+        let history = self.about_host(request.host, move |sql, listing, host| {
+            let history = History { host: host.id, metric: request.metric, span, resolution };
+            Ok(history.check(sql, listing, &host)?.map(|()| history))
+        });
+        let mut history = history.await?;
+        Ok(self.pages(move |sql, listing| Ok((history.next_page(sql, listing)?, !history.span.is_empty()))))
+    }
+
+    async fn reports(
+        &self,
+        request: Request<v1::ReportsRequest>,
+    ) -> Result<Response<Self::ReportsStream>, Status> {
+        let request = request.into_inner();
+        let (mut span, newest) = (span(request.from_ms, request.to_ms), i64::from(request.newest));
+        let start = self.about_host(request.host, move |sql, _, host| {
+            if newest > 0 {
+                let nth = "SELECT time FROM reports WHERE host = $1 AND time < $2 ORDER BY time DESC LIMIT 1 OFFSET $3";
+                span.start = span.start.max(sql.number(nth, params![host.id, span.end, newest - 1])?);
+            }
+            Ok(Ok((host.id, span)))
+        });
+        let (host, mut span) = start.await?;
+        let mut rebuilder = Rebuilder::new(host);
+        Ok(self.pages(move |sql, listing| {
+            let mut upload = v1::Upload::default();
+            for stored in reports::next_page(sql, host, &mut span, limits::REPORTS_PER_UPLOAD as i64)? {
+                upload.entries.push(encode_report(rebuilder.rebuild(sql, listing, &stored)?, 0));
+            }
+            upload.elide();
+            Ok((upload, !span.is_empty()))
+        }))
+    }
+
+    async fn alerts(&self, request: Request<v1::AlertsRequest>) -> Result<Response<v1::Json>, Status> {
+        let since = if request.get_ref().with_resolved { 0 } else { i64::MAX };
+        let document = self.0.store.call(move |store| store.read(|sql| list_alerts(sql, since))).await?;
+        Ok(Response::new(v1::Json { document: document.into() }))
+    }
+}

@@ -1,0 +1,128 @@
+//! Reads stored reports back.
+
+use std::ops::Range;
+
+use prost::Message;
+use roofwatch_model::Report;
+use roofwatch_proto::{from_millis, v1};
+
+use crate::{
+    dictionary::{Listing, Series},
+    pack::{self, Value},
+    store::{Error, Param, Row, Sql, params},
+};
+
+pub const PAGE: i64 = 2000;
+
+pub struct Stored(Row);
+
+impl Stored {
+    pub fn time(&self) -> i64 {
+        self.0.int(0)
+    }
+
+    pub fn visit(&self, listing: &Listing, mut take: impl FnMut(&Series, i64, Value)) -> Result<(), Error> {
+        for value in pack::unpack_report(self.0.blob(4))? {
+            listing.get(value.series).inspect(|series| take(series, self.time(), value));
+        }
+        Ok(())
+    }
+}
+
+fn select(sql: &mut dyn Sql, rest: &str, params: &[Param]) -> Result<Vec<Stored>, Error> {
+    let rows = sql.query(
+        &format!("SELECT time, context, missing, head, packed FROM reports WHERE host = $1 AND {rest}"),
+        params,
+    )?;
+    Ok(rows.into_iter().map(Stored).collect())
+}
+
+pub fn by_sequence(
+    sql: &mut dyn Sql,
+    host: i64,
+    epoch: i64,
+    first: i64,
+    last: i64,
+) -> Result<Vec<Stored>, Error> {
+    select(
+        sql,
+        "epoch = $2 AND sequence BETWEEN $3 AND $4 ORDER BY sequence",
+        params![host, epoch, first, last],
+    )
+}
+
+/// Takes the oldest `most` reports off a span of time, which is empty after the last page.
+pub fn next_page(
+    sql: &mut dyn Sql,
+    host: i64,
+    span: &mut Range<i64>,
+    most: i64,
+) -> Result<Vec<Stored>, Error> {
+    let page = select(
+        sql,
+        "time >= $2 AND time < $3 ORDER BY time LIMIT $4",
+        params![host, span.start, span.end, most],
+    )?;
+    span.start = page.get(most as usize - 1).map_or(span.end, |last| last.time() + 1);
+    Ok(page)
+}
+
+/// Visits each value of the reports in a span of time, oldest first, and counts the reports.
+pub fn visit(
+    sql: &mut dyn Sql,
+    listing: &Listing,
+    host: i64,
+    mut span: Range<i64>,
+    mut take: impl FnMut(&Series, i64, Value),
+) -> Result<i64, Error> {
+    let mut count = 0;
+    loop {
+        let page = next_page(sql, host, &mut span, PAGE)?;
+        page.iter().try_for_each(|stored| stored.visit(listing, &mut take))?;
+        count += page.len() as i64;
+        if span.is_empty() {
+            return Ok(count);
+        }
+    }
+}
+
+pub fn note<M: Message + Default>(sql: &mut dyn Sql, host: i64, digest: i64) -> Result<M, Error> {
+    let row = sql.first("SELECT body FROM notes WHERE host = $1 AND digest = $2", params![host, digest])?;
+    row.map_or(Ok(M::default()), |row| M::decode(row.blob(0)).map_err(Error::damaged))
+}
+
+/// Rebuilds one host's reports in place, since most share their facts with the one before.
+pub struct Rebuilder {
+    host: i64,
+    context: Option<i64>,
+    missing: Option<i64>,
+    report: Report,
+}
+
+impl Rebuilder {
+    pub fn new(host: i64) -> Self {
+        Self { host, context: None, missing: None, report: Report::default() }
+    }
+
+    pub fn rebuild(
+        &mut self,
+        sql: &mut dyn Sql,
+        listing: &Listing,
+        stored: &Stored,
+    ) -> Result<&Report, Error> {
+        let (context, missing) = (stored.0.int(1), stored.0.int(2));
+        if self.context.replace(context) != Some(context) {
+            v1::Context { facts: self.report.facts, labels: self.report.labels } =
+                note(sql, self.host, context)?;
+        }
+        if self.missing.replace(missing) != Some(missing) {
+            self.report.missing = note::<v1::MissingList>(sql, self.host, missing)?.to_model();
+        }
+        self.report.time = from_millis(stored.time());
+        v1::Body::decode(stored.0.blob(3)).map_err(Error::damaged)?.describe(&mut self.report);
+        self.report.measurements.clear();
+        stored
+            .visit(listing, |series, _, value| self.report.measurements.extend(series.measurement(&value)))?;
+        Ok(&self.report)
+    }
+}
