@@ -6,7 +6,10 @@ use anyhow::Context;
 use roofwatch_model::alert::Alert;
 
 use super::{SettingsFile, listing, read_text, series_file};
-use crate::output::{self, Format};
+use crate::{
+    fleet::export::inert,
+    output::{self, Format},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,8 +56,8 @@ fn rows(alerts: &[Alert]) -> anyhow::Result<String> {
         members.sort_by_key(|member| (member.joined, &member.host, &member.metric));
         for member in members.into_iter().filter(|member| seen.insert((&member.host, &member.metric))) {
             out.write_record([
-                as_text(&member.host),
-                as_text(member.metric.as_deref().unwrap_or_default()),
+                inert(&member.host).into_owned(),
+                inert(member.metric.as_deref().unwrap_or_default()).into_owned(),
                 member.onset.to_string(),
                 member.joined.to_string(),
                 alert.id.clone(),
@@ -65,10 +68,4 @@ fn rows(alerts: &[Alert]) -> anyhow::Result<String> {
         }
     }
     Ok(String::from_utf8(out.into_inner()?)?)
-}
-
-/// A spreadsheet would run a name that starts like a formula.
-fn as_text(name: &str) -> String {
-    let quote = if name.starts_with(['=', '+', '-', '@']) { "'" } else { "" };
-    format!("{quote}{}", roofwatch_render::printable(name))
 }

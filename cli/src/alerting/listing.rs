@@ -16,7 +16,6 @@ fn state(alert: &Alert) -> String {
     if alert.silenced && alert.resolved.is_none() { "silenced".to_owned() } else { alert.state.to_string() }
 }
 
-#[allow(dead_code)]
 pub fn details(alert: &Alert) -> String {
     let mut lines = vec![
         format!("{} ({}, {}, {})", alert.id, alert.kind, alert.severity, state(alert)),

@@ -160,12 +160,10 @@ impl Client {
     }
 
     /// The firing ones first.
-    #[allow(dead_code)]
     pub fn alerts(&self, with_resolved: bool) -> Result<Vec<Alert>> {
         self.json(self.query().alerts(v1::AlertsRequest { with_resolved }))
     }
 
-    #[allow(dead_code)]
     pub fn order(&self, order: &Order) -> Result<Receipt> {
         self.json(self.admin().order(v1::Json { document: serde_json::to_vec(order)?.into() }))
     }

@@ -22,7 +22,7 @@ pub struct Args {
 }
 
 /// Text that a spreadsheet would run as a formula gets the apostrophe that keeps it text.
-fn inert(text: &str) -> Cow<'_, str> {
+pub fn inert(text: &str) -> Cow<'_, str> {
     if text.starts_with(['=', '+', '-', '@', '\t', '\r']) { format!("'{text}").into() } else { text.into() }
 }
 

@@ -2,7 +2,7 @@
 
 pub mod client;
 pub mod collector;
-mod export;
+pub mod export;
 mod history;
 mod hosts;
 mod manage;

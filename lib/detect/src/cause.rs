@@ -119,6 +119,10 @@ pub fn explain<'a>(
     rules.find_map(|rule| Some((rule.cause, rule.evidence(changes)?)))
 }
 
+pub fn could_be_explained(name: &str, place: Option<Place>) -> bool {
+    RULES.iter().any(|rule| (rule.slows)(name, place))
+}
+
 pub fn explain_symptom<'a>(symptom: &Symptom, changes: &'a [Change]) -> Option<(CauseName, &'a Change)> {
     let name = match symptom.source {
         Source::CpusLost => metric::PEAK,

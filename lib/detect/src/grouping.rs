@@ -13,15 +13,13 @@ use crate::{
     cause, class,
     fact_log::{self, Change, Fact},
     host::Host,
-    incident::{Entry, Incident, IncidentId},
+    incident::{Entry, Incident, IncidentId, LEAST_ROLLOUT},
     scale::{MINUTE, Moment, SECOND},
     symptom::{Source, Symptom},
 };
 
 /// Symptoms of one host that begin this close together have one cause.
 const SAME_ONSET: Moment = 10 * MINUTE;
-/// A change that slows this many hosts is a rollout.
-pub const LEAST_ROLLOUT: usize = 3;
 /// A new symptom is tried against this many of its host's incidents.
 const REMEMBERED_INCIDENTS: usize = 8;
 /// The longest that a notification waits for other hosts to follow.

@@ -1,6 +1,6 @@
 //! Symptoms that belong together. One incident is one alert.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use roofwatch_model::alert::{AlertKind, Announcement, Severity};
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,9 @@ use crate::{
 };
 
 pub type IncidentId = u64;
+
+/// A change that slows this many hosts is a rollout.
+pub const LEAST_ROLLOUT: usize = 3;
 
 pub fn alert_id(id: IncidentId) -> String {
     format!("a{id}")
@@ -83,7 +86,8 @@ impl Incident {
 
     /// Adds or renews an entry. Returns whether more than its size changed.
     pub fn put(&mut self, host: HostId, mut entry: Entry) -> bool {
-        let spreading = self.kind == AlertKind::Rollout && entry.symptom.lasting;
+        let unheard_of = self.kind == AlertKind::Rollout && self.severity == Severity::Info;
+        let spreading = unheard_of && entry.symptom.lasting && self.lasts_on_several_hosts();
         let severity = entry.symptom.severity.max(if spreading { Severity::Warning } else { Severity::Info });
         let worse = entry.active && severity > self.severity;
         if worse {
@@ -99,6 +103,12 @@ impl Incident {
         self.calm_since = self.calm_since.filter(|_| self.active == 0);
         self.entries.insert(key, entry);
         worse || !was_active
+    }
+
+    fn lasts_on_several_hosts(&self) -> bool {
+        let mut hosts = BTreeSet::new();
+        self.active_entries()
+            .any(|(host, entry)| entry.symptom.lasting && hosts.insert(host) && hosts.len() >= LEAST_ROLLOUT)
     }
 
     pub fn learn(&mut self, changes: &[Change]) {

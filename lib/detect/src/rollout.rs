@@ -11,9 +11,8 @@ use crate::{
     class::{self, Norm},
     conditions::CONTENDED,
     fact_log::{self, Change, Fact},
-    grouping::LEAST_ROLLOUT,
     host::{Host, Primed},
-    incident::{Incident, IncidentId},
+    incident::{Incident, IncidentId, LEAST_ROLLOUT},
     scale::Moment,
     symptom::Source,
     wording,
@@ -90,7 +89,7 @@ impl Engine {
             for (key, track) in host.tracks.iter().filter(|(key, _)| key.band != CONTENDED) {
                 let (cohort, series) = (cohorts.entry(*key).or_default(), &track.series);
                 cohort.hosts += 1;
-                if with_levels && series.learned() >= 3 && cohort.levels.len() < class::SAMPLE {
+                if with_levels && cohort.levels.len() < class::SAMPLE {
                     cohort.levels.push(series.baseline().into());
                     cohort.noises.push(series.noise().into());
                 }

@@ -13,7 +13,7 @@ use crate::{
     class,
     conditions::{CONTENDED, Exposure},
     fact_log,
-    inventory::Equipment,
+    inventory::{self, Equipment},
     scale::{self, Sense},
 };
 
@@ -25,6 +25,20 @@ pub struct Machine {
     pub findings: Vec<Finding>,
     /// Runs of `measure`, or a daemon's reports, in the order of time.
     pub runs: Vec<Vec<Measurement>>,
+}
+
+impl Machine {
+    /// Runs from before a change to its set-up are of another machine, as far as a comparison goes.
+    pub fn add(&mut self, facts: Facts, run: Vec<Measurement>, findings: Vec<Finding>) {
+        let lent = |key: &str| key == facts::CPUS_ALLOWED && inventory::is_elastic(&facts);
+        let changes = fact_log::differences(&self.facts, &facts, 0);
+        if changes.iter().any(|change| !fact_log::is_incidental(&change.key) && !lent(&change.key)) {
+            self.runs.clear();
+        }
+        self.facts = facts;
+        self.runs.push(run);
+        self.findings.extend(findings);
+    }
 }
 
 #[derive(Debug, Serialize)]

@@ -10,6 +10,7 @@ use crate::{
     class::Norm,
     conditions::{CONTENDED, Exposure},
     cores::CoreStep,
+    fact_log,
     scale::{MINUTE, Moment},
     series::{Circumstances, Step},
     settings::Limits,
@@ -60,6 +61,11 @@ impl Host {
             scope.place().is_some() && !matches!(stream.exposure, Exposure::Demand | Exposure::None);
         if self.elastic && counts_cpus && band != CONTENDED {
             band = value.threads.min(u32::from(CONTENDED) - 1) as u16;
+        }
+        // Under contention only a sentinel or a changed fact can raise an alert, so the rest is not kept.
+        if band == CONTENDED && !stream.sentinel && !cause::could_be_explained(&stream.metric, scope.place())
+        {
+            return None;
         }
         let speed =
             stream.sense.log_speed(value.per_cycle.filter(|_| stream.per_cycle).unwrap_or(value.value))?;
@@ -132,7 +138,9 @@ impl Host {
     }
 
     fn is_explained(&self, stream: &Stream, key: Key, last_good: Moment) -> bool {
-        let changes = self.changes_after(last_good);
+        let mut changes = self.changes_after(last_good);
+        // On some hosts a count rises all the time, so it names a cause but proves no drop.
+        changes.retain(|change| !fact_log::is_incidental(&change.key));
         !changes.is_empty() && cause::explain(&stream.metric, key.scope.place(), &changes).is_some()
     }
 

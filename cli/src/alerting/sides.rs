@@ -1,0 +1,174 @@
+//! The two sides of a comparison: files, or hosts of a collector at some time.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
+use roofwatch_detect::{Matcher, compare::Machine};
+use roofwatch_model::Snapshot;
+use roofwatch_proto::v1;
+
+use super::read_text;
+use crate::fleet::{client::Client, span::parse_time};
+
+/// A side fetches about this many reports, and from each host at least the second number.
+const REPORTS_PER_SIDE: usize = 20_000;
+const LEAST_REPORTS_PER_HOST: usize = 10;
+
+pub enum Side {
+    Files(PathBuf),
+    Hosts { text: String, choice: Choice, until: Option<Timestamp> },
+}
+
+pub enum Choice {
+    One(String),
+    Group(Matcher),
+    /// All that are not on the other side.
+    Rest,
+}
+
+impl Side {
+    pub fn parse(text: &str) -> Result<Self> {
+        let path = Path::new(text);
+        if path.is_file()
+            || text.ends_with(".json")
+            || text.contains('/') && !text.contains('=')
+            || text == "-"
+        {
+            return Ok(Self::Files(path.to_owned()));
+        }
+        let (who, until) = match text.rsplit_once('@') {
+            Some((who, time)) => {
+                (who, Some(parse_time(time).with_context(|| format!("{time:?} in {text:?}"))?))
+            }
+            None => (text, None),
+        };
+        let choice = match who {
+            "rest" => Choice::Rest,
+            _ if who.contains('=') => Choice::Group(Matcher::parse(&who.split(',').collect::<Vec<_>>())?),
+            _ if who.contains(['*', '?']) => Choice::Group(Matcher::parse(&[format!("host={who}")])?),
+            _ => Choice::One(who.to_owned()),
+        };
+        Ok(Self::Hosts { text: text.to_owned(), choice, until })
+    }
+
+    fn includes(&self, host: &v1::Host) -> bool {
+        let value_of = |key: &str| match key {
+            "host" => Some(host.name.as_str()),
+            _ => host
+                .context
+                .as_ref()
+                .and_then(|known| known.labels.get(key).or(known.facts.get(key)))
+                .map(String::as_str),
+        };
+        match self {
+            Self::Hosts { choice: Choice::One(name), .. } => host.name == *name,
+            Self::Hosts { choice: Choice::Group(matcher), .. } => matcher.matches(value_of),
+            _ => false,
+        }
+    }
+
+    /// `connect` is called only if this side needs a collector.
+    pub fn load(
+        &self,
+        other: &Self,
+        window: Duration,
+        connect: impl Fn() -> Result<Client>,
+    ) -> Result<Vec<Machine>> {
+        let (text, choice, until) = match self {
+            Self::Files(path) => return saved(path),
+            Self::Hosts { text, choice, until } => (text, choice, *until),
+        };
+        let client = match choice {
+            Choice::One(name) if Path::new(name).is_dir() => return saved(Path::new(name)),
+            _ => connect().with_context(|| format!("{text:?} is no file, so it must be hosts"))?,
+        };
+        let names: Vec<String> = match choice {
+            Choice::One(name) => vec![name.clone()],
+            _ => {
+                let hosts =
+                    client.hosts(v1::HostsRequest { with_context: true, ..Default::default() })?.into_iter();
+                let rest = matches!(choice, Choice::Rest);
+                hosts
+                    .filter(|host| if rest { !other.includes(host) } else { self.includes(host) })
+                    .map(|h| h.name)
+                    .collect()
+            }
+        };
+        if names.is_empty() {
+            bail!("no host matches {text:?}; `roofwatch hosts --json` shows their labels and facts");
+        }
+        let from = until.unwrap_or_else(Timestamp::now).checked_sub(window).ok();
+        let newest = (REPORTS_PER_SIDE / names.len()).max(LEAST_REPORTS_PER_HOST) as u32;
+        let mut machines: Vec<Machine> = names
+            .into_iter()
+            .map(|name| reported(&client, name, (from, until), newest))
+            .collect::<Result<_>>()?;
+        machines.retain(|machine| !machine.runs.is_empty());
+        if machines.is_empty() {
+            let window = humantime::format_duration(window);
+            bail!(
+                "{text:?} has no reports in the {window} up to that time; give another time or a longer --window"
+            );
+        }
+        Ok(machines)
+    }
+}
+
+/// Only the reports since the host's set-up last changed count, so that a canary's old kernel does not.
+fn reported(
+    client: &Client,
+    name: String,
+    span: (Option<Timestamp>, Option<Timestamp>),
+    newest: u32,
+) -> Result<Machine> {
+    let mut machine = Machine { name: name.clone(), ..Machine::default() };
+    client.reports(&name, span, Some(newest), |report| {
+        if !report.measurements.is_empty() || !report.findings.is_empty() {
+            machine.add(report.facts, report.measurements, report.findings);
+        }
+        Ok(())
+    })?;
+    Ok(machine)
+}
+
+/// A file may hold several runs, and a folder several files. Runs of one host are one machine.
+fn saved(path: &Path) -> Result<Vec<Machine>> {
+    let mut files = vec![path.to_owned()];
+    if path.is_dir() {
+        let entries = fs::read_dir(path).with_context(|| format!("cannot read {}", path.display()))?;
+        files = entries.map(|entry| Ok(entry?.path())).collect::<Result<_>>()?;
+        files.retain(|file| file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")));
+    }
+    let mut runs: Vec<Snapshot> = Vec::new();
+    for file in files {
+        let text = read_text(&file)?;
+        let hint = || format!("{} is not the output of `roofwatch measure --json`", file.display());
+        let read: serde_json::Result<Vec<Snapshot>> = match text.trim_start().starts_with('[') {
+            true => serde_json::from_str(&text),
+            false => serde_json::Deserializer::from_str(&text).into_iter().collect(),
+        };
+        runs.extend(read.with_context(hint)?);
+    }
+    if runs.is_empty() {
+        bail!(
+            "{} holds no measurements; save some with `roofwatch measure --json > FILE.json`",
+            path.display()
+        );
+    }
+    runs.sort_by(|a, b| (&a.host, a.time).cmp(&(&b.host, b.time)));
+    let mut machines: Vec<Machine> = Vec::new();
+    for run in runs {
+        if machines.last().is_none_or(|machine| machine.name != run.host) {
+            machines.push(Machine { name: run.host, ..Machine::default() });
+        }
+        if let Some(machine) = machines.last_mut() {
+            machine.add(run.facts, run.measurements, run.findings);
+        }
+    }
+    Ok(machines)
+}
