@@ -176,11 +176,12 @@ impl Collector {
         let outcome = tokio::select! {
             _ = shutdown => Ok(()),
             () = outbox::deliver(self.shared.store.clone(), self.config.receivers, lease_changes) => Ok(()),
-            () = server::serve(self.shared, self.listener, self.tls) => Ok(()),
+            () = server::serve(self.shared.clone(), self.listener, self.tls) => Ok(()),
             _ = threads.join_next() => Err(Error::Other("a part of the collector failed; start it again".into())),
         };
         drop(stopper);
         while threads.join_next().await.is_some() {}
+        self.shared.store.call(Store::tidy).await?;
         outcome
     }
 }

@@ -1,3 +1,4 @@
 //! Schedules probes on a host and delivers the reports.
 
+pub mod load;
 pub mod uplink;

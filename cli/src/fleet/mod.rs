@@ -5,6 +5,7 @@ pub mod collector;
 pub mod export;
 mod history;
 mod hosts;
+mod load;
 mod manage;
 mod roofline;
 pub mod span;
@@ -27,6 +28,11 @@ pub enum Command {
     Export(export::Args),
     #[command(flatten)]
     Manage(manage::Command),
+    /// Load a collector with made-up hosts, to size it
+    ///
+    /// The hosts stay in the store, so use a collector that is there only for this. If it uses TLS,
+    /// give its join token as the token.
+    Load(load::Args),
 }
 
 impl Command {
@@ -37,6 +43,7 @@ impl Command {
             Self::Roofline(args) => roofline::run(args),
             Self::History(args) => history::run(args),
             Self::Export(args) => export::run(args),
+            Self::Load(args) => load::run(args),
             Self::Manage(command) => command.run(),
         }?;
         Ok(ExitCode::SUCCESS)

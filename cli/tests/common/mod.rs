@@ -19,7 +19,9 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_roofwatch");
 /// The binary, with none of the developer's own settings.
 pub fn roofwatch(args: &[&str]) -> Command {
     let mut command = Command::new(BINARY);
-    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"ROOFWATCH_")) {
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"ROOFWATCH_"))
+    {
         command.env_remove(name);
     }
     command.args(args).stdin(Stdio::null());
@@ -57,6 +59,12 @@ pub fn within<T>(limit: Duration, what: &str, mut check: impl FnMut() -> Option<
     }
 }
 
+/// So that no other test takes a server's port while it restarts.
+pub fn own_loopback_address() -> String {
+    let [a, b, c, ..] = roofwatch_proto::secret::random_id().to_le_bytes();
+    format!("127.{}.{b}.{}", a.max(1), c.clamp(1, 254))
+}
+
 /// A child that ends with the test. Its output is shown if the test fails.
 pub struct Process {
     child: Child,
@@ -87,7 +95,8 @@ impl Process {
     pub fn wait_for_log(&mut self, text: &str) -> String {
         eventually(&format!("the log says {text:?}"), || {
             let running = self.is_running();
-            let rest = self.log().split_once(text).and_then(|(_, rest)| Some(rest.split_once('\n')?.0.to_owned()));
+            let rest =
+                self.log().split_once(text).and_then(|(_, rest)| Some(rest.split_once('\n')?.0.to_owned()));
             assert!(running || rest.is_some(), "it ended without saying {text:?}");
             rest
         })
@@ -133,10 +142,12 @@ impl Collector {
 
     /// The collector's data is in `collector` below the folder.
     pub fn start_in(folder: TempDir, args: &[&str]) -> Self {
+        Self::start_at(folder, &format!("{}:0", own_loopback_address()), args)
+    }
+
+    pub fn start_at(folder: TempDir, address: &str, args: &[&str]) -> Self {
         let args: Vec<_> = args.iter().map(|&arg| arg.to_owned()).collect();
-        // An address of its own, so that no other test takes its port while it restarts.
-        let [a, b, c, ..] = roofwatch_proto::secret::random_id().to_le_bytes();
-        let (process, url) = Self::launch(folder.path(), &format!("127.{}.{b}.{}:0", a.max(1), c.clamp(1, 254)), &args);
+        let (process, url) = Self::launch(folder.path(), address, &args);
         Self { process, url, folder, args }
     }
 
@@ -170,7 +181,9 @@ impl Collector {
     /// A command that finds this collector, as its operator.
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = roofwatch(args);
-        command.env("ROOFWATCH_COLLECTOR", &self.url).envs(self.token("operator").map(|token| ("ROOFWATCH_TOKEN", token)));
+        command
+            .env("ROOFWATCH_COLLECTOR", &self.url)
+            .envs(self.token("operator").map(|token| ("ROOFWATCH_TOKEN", token)));
         command
     }
 
@@ -187,14 +200,18 @@ impl Collector {
     pub fn wait_for_reports(&self, host: &str, reports: u64) -> Value {
         eventually(&format!("{host} has {reports} reports"), || {
             let Value::Array(hosts) = self.try_query(&["hosts"])? else { return None };
-            hosts.into_iter().find(|entry| entry["host"] == host && entry["reports"].as_u64() >= Some(reports))
+            hosts
+                .into_iter()
+                .find(|entry| entry["host"] == host && entry["reports"].as_u64() >= Some(reports))
         })
     }
 
     /// A daemon that reports here. The same name gives the same data folder.
     pub fn daemon(&self, name: &str) -> Command {
         let mut command = roofwatch(&["daemon", "--collector", &self.url, "--name", name, "--data"]);
-        command.arg(self.folder.path().join(name)).envs(self.token("join").map(|token| ("ROOFWATCH_JOIN_TOKEN", token)));
+        command
+            .arg(self.folder.path().join(name))
+            .envs(self.token("join").map(|token| ("ROOFWATCH_JOIN_TOKEN", token)));
         command
     }
 }

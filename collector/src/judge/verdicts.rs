@@ -11,7 +11,8 @@ use roofwatch_model::alert::{Alert, HostStatus};
 use crate::store::{Error, Sql, params};
 
 /// A status also changes when other hosts join its class, which only a look at all of them finds.
-const SWEEP: Duration = Duration::from_secs(60);
+/// That is each minute for 10,000 hosts.
+const SWEEP_PER_HOST: Duration = Duration::from_millis(6);
 
 pub struct Verdicts {
     stored: HashMap<i64, HostStatus>,
@@ -45,7 +46,7 @@ impl Verdicts {
     pub fn changed(&mut self, engine: &Engine, alerts: &[Alert]) -> Vec<(i64, HostStatus)> {
         self.due
             .extend(alerts.iter().flat_map(|alert| &alert.hosts).filter_map(|name| self.by_name.get(name)));
-        if self.swept.elapsed() > SWEEP {
+        if self.swept.elapsed() > Duration::from_secs(1) + SWEEP_PER_HOST * self.stored.len() as u32 {
             self.swept = Instant::now();
             self.due.extend(self.stored.keys());
         }

@@ -163,6 +163,12 @@ impl Store {
         Ok(outcome)
     }
 
+    /// Moves SQLite's log into its main file, which is the one that people copy.
+    pub fn tidy(&self) -> Result<(), Error> {
+        let mut writer = self.writer.blocking_lock();
+        writer.as_mut().map_or(Ok(()), |writer| writer.script("PRAGMA wal_checkpoint(TRUNCATE)"))
+    }
+
     /// Runs blocking work for a call from the network.
     pub async fn call<T: Send + 'static>(
         self: &Arc<Self>,

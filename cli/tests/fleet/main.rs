@@ -1,0 +1,29 @@
+//! Delivery, identity, access and storage, against real collectors.
+//!
+//! The suite runs on SQLite by default. `.ci/fleet` also runs the ignored tests, which start
+//! PostgreSQL servers, network namespaces and small disks.
+
+/// Runs each test on every kind of store.
+macro_rules! on_every_store {
+    ($($test:ident),* $(,)?) => {
+        mod sqlite {
+            $(#[test] fn $test() { super::$test(&crate::rig::Store::sqlite()) })*
+        }
+        mod postgres {
+            $(#[test] #[ignore = "needs PostgreSQL"] fn $test() { super::$test(&crate::rig::Store::postgres()) })*
+        }
+        mod distributed {
+            $(#[test] #[ignore = "needs PostgreSQL"] fn $test() { super::$test(&crate::rig::Store::distributed()) })*
+        }
+    };
+}
+
+mod access;
+mod cluster;
+#[path = "../common/mod.rs"]
+mod common;
+mod delivery;
+mod identity;
+mod postgres;
+mod rig;
+mod storage;
