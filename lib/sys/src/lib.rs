@@ -1,1 +1,19 @@
 //! Safe wrappers for affinity, mappings and process control.
+#![allow(unsafe_code)]
+
+pub mod affinity;
+mod mapping;
+pub mod process;
+
+pub use mapping::{HUGE_PAGE, Mapping, Pages, node_of, page_size, physical_address};
+
+fn check(status: libc::c_long) -> std::io::Result<()> {
+    if status < 0 { Err(std::io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// The bit mask that the kernel takes for CPUs and nodes, as long as its one member needs.
+fn mask_of(member: u32) -> Vec<u64> {
+    let mut mask = vec![0; member as usize / 64 + 1];
+    mask[member as usize / 64] = 1 << (member % 64);
+    mask
+}
