@@ -1,1 +1,35 @@
 //! Kernels, their timing, and the memory test.
+
+mod catalogue;
+mod contention;
+pub mod curves;
+mod jitter;
+mod kernels;
+pub mod memtest;
+mod pace;
+mod plan;
+mod run;
+mod team;
+mod timing;
+mod workloads;
+
+pub use catalogue::{Cores, Kind, Level, MEMORY_TEST, PROBES, Probe};
+pub use kernels::Isa;
+pub use pace::be_gentle;
+pub use plan::{CacheSizes, Effort, Planner, Task};
+pub use run::{Outcome, run};
+
+/// Why a probe has no value.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Failure {
+    /// This machine cannot run it.
+    #[error("{0}")]
+    Unavailable(String),
+    /// It may work another time.
+    #[error("{0}")]
+    Skipped(String),
+    #[error("wrong answer: {0}")]
+    WrongAnswer(String),
+    #[error("memory error: {0}")]
+    MemoryError(String),
+}

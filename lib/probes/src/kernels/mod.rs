@@ -1,0 +1,37 @@
+//! The timed instructions. They are assembly, so that no compiler release can change a figure.
+#![allow(unsafe_code)]
+
+#[macro_use]
+mod compute;
+#[macro_use]
+mod stream;
+mod chase;
+mod march;
+
+#[cfg(target_arch = "aarch64")]
+#[path = "aarch64.rs"]
+mod arch;
+#[cfg(target_arch = "x86_64")]
+#[path = "x86_64/mod.rs"]
+mod arch;
+
+pub use arch::{Isa, add_chain, add_integers, evict, store_then_load};
+pub use chase::{chase_reading, chase_writing, gather};
+pub use compute::{Arithmetic, Ceiling, ComputeKernel, Element, Registers};
+pub use march::{BLOCK_WORDS, Block, Wrong, march};
+pub use stream::{Access, STREAM_STEP, StreamKernel};
+
+pub const LINE: usize = 64;
+pub const LINE_WORDS: usize = LINE / 8;
+
+/// Dependent additions, of one cycle each, in one round of [`add_chain`].
+pub const CHAIN_ADDS: u64 = 128;
+/// Independent additions in one round of [`add_integers`].
+pub const INTEGER_ADDS: u64 = 240;
+
+impl Isa {
+    /// The widest instruction set that this CPU has.
+    pub fn best() -> Self {
+        Self::supported()[0]
+    }
+}

@@ -1,0 +1,138 @@
+//! AVX-512, AVX2 with FMA, and SSE2.
+
+/// Assembly that may change every vector register.
+#[rustfmt::skip]
+macro_rules! vector_asm {
+    ($($arguments:tt)*) => {
+        std::arch::asm!($($arguments)*
+            out("zmm0") _, out("zmm1") _, out("zmm2") _, out("zmm3") _, out("zmm4") _, out("zmm5") _,
+            out("zmm6") _, out("zmm7") _, out("zmm8") _, out("zmm9") _, out("zmm10") _, out("zmm11") _,
+            out("zmm12") _, out("zmm13") _, out("zmm14") _, out("zmm15") _, out("zmm16") _, out("zmm17") _,
+            out("zmm18") _, out("zmm19") _, out("zmm20") _, out("zmm21") _, out("zmm22") _, out("zmm23") _,
+            out("zmm24") _, out("zmm25") _, out("zmm26") _, out("zmm27") _, out("zmm28") _, out("zmm29") _,
+            out("zmm30") _, out("zmm31") _, options(nostack))
+    };
+}
+
+mod compute;
+mod stream;
+
+use std::{
+    arch::{asm, x86_64::__cpuid_count},
+    sync::LazyLock,
+};
+
+use super::LINE_WORDS;
+
+/// An instruction set that this CPU has; there is no other way to get one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Isa(Width);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Width {
+    Avx512,
+    Avx2,
+    Sse2,
+}
+
+impl Isa {
+    /// Widest first.
+    pub fn supported() -> Vec<Self> {
+        let avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+        let sets =
+            [(Width::Avx512, is_x86_feature_detected!("avx512f")), (Width::Avx2, avx2), (Width::Sse2, true)];
+        sets.into_iter().filter(|&(_, present)| present).map(|(width, _)| Self(width)).collect()
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Width::Avx512 => "avx512",
+            Width::Avx2 => "avx2",
+            Width::Sse2 => "sse2",
+        }
+    }
+
+    /// Runs `work` with this set's vectors, for code that is inlined into it.
+    #[inline(always)]
+    pub(super) fn vectorised<T>(self, work: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx512f")]
+        fn avx512<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        #[target_feature(enable = "avx2")]
+        fn avx2<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        match self.0 {
+            // SAFETY: an `Isa` exists only for what the CPU has.
+            Width::Avx512 => unsafe { avx512(work) },
+            // SAFETY: as above.
+            Width::Avx2 => unsafe { avx2(work) },
+            Width::Sse2 => work(),
+        }
+    }
+}
+
+/// Returns the number of additions. The addend is a register: recent Intel cores fold constants away.
+pub fn add_chain(rounds: u64) -> u64 {
+    let mut sum = 0;
+    // SAFETY: only the named registers change.
+    unsafe {
+        asm!(".p2align 6", "2:", ".rept 128", "add {sum}, {one}", ".endr", "dec {rounds}", "jnz 2b",
+             sum = inout(reg) sum, one = in(reg) 1u64, rounds = inout(reg) rounds.max(1) => _,
+             options(nomem, nostack));
+    }
+    sum
+}
+
+/// Returns the number of additions, made in ten independent chains.
+pub fn add_integers(rounds: u64) -> u64 {
+    let mut sums = [0u64; 10];
+    // SAFETY: only the named registers change.
+    unsafe {
+        asm!(".p2align 6", "2:", ".rept 24", ".irp r,{0},{1},{2},{3},{4},{5},{6},{7},{8},{9}", r"add \r, {one}",
+             ".endr", ".endr", "dec {rounds}", "jnz 2b",
+             inout(reg) sums[0], inout(reg) sums[1], inout(reg) sums[2], inout(reg) sums[3], inout(reg) sums[4],
+             inout(reg) sums[5], inout(reg) sums[6], inout(reg) sums[7], inout(reg) sums[8], inout(reg) sums[9],
+             one = in(reg) 1u64, rounds = inout(reg) rounds.max(1) => _, options(nomem, nostack));
+    }
+    sums.iter().sum()
+}
+
+/// Stores a counter and loads it back, behind another store whose address comes late. A core that may
+/// not bypass that store has to wait for it. Returns the sum of 1 to `rounds`.
+pub fn store_then_load(rounds: u64) -> u64 {
+    let mut words = [0u64; 2 * LINE_WORDS];
+    let mut sum = 0;
+    // SAFETY: the late index is masked to 0 or 1, so every access is inside `words`.
+    unsafe {
+        asm!(".p2align 6", "2:",
+             "mov [{words} + {late}*8], {rounds}", "mov [{words} + 64], {rounds}", "mov {late}, [{words} + 64]",
+             "add {sum}, {late}", "imul {late}, {late}", "imul {late}, {late}", "and {late}, 1",
+             "dec {rounds}", "jnz 2b",
+             words = in(reg) words.as_mut_ptr(), late = inout(reg) 0u64 => _, sum = inout(reg) sum,
+             rounds = inout(reg) rounds.max(1) => _, options(nostack));
+    }
+    sum
+}
+
+/// Asked once: `cpuid` leaves a virtual machine.
+static HAS_CLFLUSHOPT: LazyLock<bool> =
+    LazyLock::new(|| __cpuid_count(0, 0).eax >= 7 && __cpuid_count(7, 0).ebx >> 23 & 1 == 1);
+
+/// Writes the lines of these words back to memory and drops them from every cache.
+pub fn evict<'a>(lines: impl IntoIterator<Item = &'a u64>) {
+    let pipelined = *HAS_CLFLUSHOPT;
+    for word in lines {
+        // SAFETY: the address is mapped, and a flush changes no value.
+        unsafe {
+            if pipelined {
+                asm!("clflushopt [{}]", in(reg) word, options(nostack, preserves_flags));
+            } else {
+                asm!("clflush [{}]", in(reg) word, options(nostack, preserves_flags));
+            }
+        }
+    }
+    // SAFETY: a fence changes nothing.
+    unsafe { asm!("mfence", options(nostack, preserves_flags)) };
+}

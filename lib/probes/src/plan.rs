@@ -1,0 +1,240 @@
+//! Turns a topology into tasks: which probe runs on which CPUs, over how much memory.
+
+use std::time::Duration;
+
+use roofwatch_model::{CpuSet, Missing, Name, Place, Topology};
+use serde::{Deserialize, Serialize};
+
+use crate::{Cores, Kind, Level, Probe, kernels::Access};
+
+/// Flushed before each slice, this much measures DRAM and spares the host's cache.
+pub const DRAM_BYTES: usize = 8 << 20;
+/// For each thread of many. Together they still reach every channel.
+const TEAM_DRAM_BYTES: usize = 256 << 20;
+/// 16,384 small pages: four times the largest second-level TLB.
+const TLB_BYTES: usize = 64 << 20;
+const MEMORY_TEST_BYTES: usize = 16 << 20;
+/// More would only lengthen the probe and take more cache from the host's work.
+const MOST_L3_BYTES: usize = 8_000_000;
+
+/// One probe at one place. It holds all that a worker process needs to know.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Task {
+    pub metric: Name,
+    pub place: Place,
+    pub core_kind: u8,
+    /// Each thread's CPU and the size of its working set.
+    pub threads: Vec<(u32, usize)>,
+    /// The node whose memory is used, where it is not each thread's own.
+    pub node: Option<u32>,
+    pub slices: usize,
+}
+
+/// Sizes of L1, L2 and L3, as far as they are known.
+pub type CacheSizes = [Option<usize>; 3];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Effort {
+    /// Beside production work.
+    Light,
+    /// With somebody waiting for the figures.
+    Thorough,
+}
+
+pub struct Planner {
+    pub topology: Topology,
+    /// What a sweep found. It overrules the topology, which a hypervisor may have made up.
+    pub swept: Option<CacheSizes>,
+    pub effort: Effort,
+}
+
+impl Task {
+    pub fn cpus(&self) -> CpuSet {
+        self.threads.iter().map(|&(cpu, _)| cpu).collect()
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        self.threads.iter().map(|&(_, bytes)| bytes.next_multiple_of(roofwatch_sys::HUGE_PAGE) as u64).sum()
+    }
+
+    /// Whether it leaves as much memory as it takes, and some for the process itself.
+    pub fn fits(&self, headroom: u64) -> bool {
+        2 * self.memory_bytes() + (8 << 20) <= headroom
+    }
+
+    /// A generous estimate of the time on the clock.
+    pub fn planned_time(&self) -> Duration {
+        let probe = Probe::named(&self.metric);
+        let per_slice = match probe.and_then(Probe::level) {
+            None => 150,
+            Some(Level::Cache(_)) => 250,
+            Some(Level::Dram | Level::Remote) => 350,
+        };
+        let (threads, together) = (self.threads.len() as u64, u64::from(self.threads.len() > 1));
+        let slices = (self.slices as u64 + 8) * per_slice * (1 + together);
+        // Faulting memory in and filling it goes at 4 GB/s on one core, and at 50 GB/s on all.
+        let filling = (self.memory_bytes() / threads / 4000).max(self.memory_bytes() / 50_000);
+        Duration::from_micros(slices + filling + 60 * threads)
+    }
+
+    pub fn planned_cpu_time(&self) -> Duration {
+        self.planned_time() * self.threads.len() as u32
+    }
+}
+
+impl Planner {
+    pub fn new(topology: Topology, effort: Effort) -> Self {
+        Self { topology, swept: None, effort }
+    }
+
+    /// A probed CPU about one of whose cache levels the topology is silent.
+    pub fn cpu_to_sweep(&self) -> Option<u32> {
+        self.topology.probed().iter().find(|&cpu| self.claimed_sizes(cpu).contains(&None))
+    }
+
+    pub fn claimed_sizes(&self, cpu: u32) -> CacheSizes {
+        [1, 2, 3].map(|level| {
+            Some(self.topology.data_cache(cpu, level)?.size_bytes? as usize).filter(|&size| size > 0)
+        })
+    }
+
+    fn sizes(&self, cpu: u32) -> CacheSizes {
+        let claimed = self.claimed_sizes(cpu);
+        let swept = self.swept.unwrap_or_default();
+        // A sweep's edge is soft, so it only overrules a claim that is clearly too large.
+        std::array::from_fn(|level| match (claimed[level], swept[level]) {
+            (Some(claimed), Some(swept)) if swept * 2 < claimed => Some(swept),
+            (claimed, swept) => claimed.or(swept),
+        })
+    }
+
+    /// The first of `cpus` of each kind of core, fastest kind first.
+    pub fn one_of_each_kind(&self, cpus: &[u32]) -> Vec<u32> {
+        let first = |kind: u8| {
+            cpus.iter().copied().find(|&id| self.topology.cpu(id).is_some_and(|cpu| cpu.kind == kind))
+        };
+        (0..self.topology.core_kinds() as u8).filter_map(first).collect()
+    }
+
+    pub fn cpus_at(&self, place: Place) -> CpuSet {
+        let there = self.topology.cpus_where(|cpu| match place {
+            Place::Core(id) => cpu.id == id,
+            Place::Node(id) => cpu.node == Some(id),
+            Place::Host => true,
+        });
+        there.and(&self.topology.probed())
+    }
+
+    /// The nodes that have probed CPUs, where there are several.
+    pub fn nodes(&self) -> Vec<Place> {
+        let nodes = self.topology.nodes.iter().map(|node| Place::Node(node.id));
+        let used: Vec<Place> = nodes.filter(|&node| !self.cpus_at(node).is_empty()).collect();
+        if used.len() > 1 { used } else { Vec::new() }
+    }
+
+    /// The nodes whose memory may be used.
+    pub fn memory_nodes(&self) -> impl Iterator<Item = u32> + Clone {
+        self.topology
+            .nodes
+            .iter()
+            .filter(|node| node.memory_allowed && node.memory_bytes != Some(0))
+            .map(|node| node.id)
+    }
+
+    /// Where a survey runs a probe, given one core of each kind.
+    fn places(&self, probe: &Probe, cores: &[u32]) -> Vec<Place> {
+        let mut places = Vec::new();
+        if probe.cores != Cores::Several {
+            places.extend(cores.iter().copied().map(Place::Core));
+        }
+        if probe.cores != Cores::One {
+            places.push(Place::Host);
+        }
+        if probe.kind == Kind::Bandwidth(Level::Dram, Access::Read) {
+            places.extend(self.nodes());
+        }
+        places
+    }
+
+    /// Each of `probes` at each of its places.
+    pub fn survey<'a>(
+        &self,
+        probes: impl IntoIterator<Item = &'a Probe>,
+        cores: &[u32],
+    ) -> Vec<Result<Task, Missing>> {
+        let at_its_places =
+            |probe| self.places(probe, cores).into_iter().map(move |place| self.task(probe, place));
+        probes.into_iter().flat_map(at_its_places).collect()
+    }
+
+    pub fn task(&self, probe: &Probe, place: Place) -> Result<Task, Missing> {
+        let missing = |reason: &str| Missing::unavailable(probe.metric, reason);
+        let mut cpus = self.cpus_at(place);
+        let first = cpus
+            .first()
+            .ok_or_else(|| Missing::skipped(probe.metric, format!("no allowed CPU at {place}")))?;
+        if probe.kind == Kind::CoreToCore {
+            cpus = self.topology.one_per_core(&cpus).iter().take(2).collect();
+        }
+        if probe.cores == Cores::Several && cpus.len() < 2 {
+            return Err(missing("needs two allowed cores"));
+        }
+        let node = match probe.level() {
+            Some(Level::Remote) => Some(self.remote_node(first).ok_or_else(|| missing("one NUMA node"))?),
+            _ => None,
+        };
+        let with_set =
+            |cpu: u32| Ok((cpu, self.working_set(probe, cpu, &cpus).map_err(|reason| missing(&reason))?));
+        let slices = if self.effort == Effort::Light { 24 } else { 64 };
+        Ok(Task {
+            metric: probe.metric.into(),
+            place,
+            core_kind: self
+                .topology
+                .cpu(first)
+                .filter(|_| matches!(place, Place::Core(_)))
+                .map_or(0, |cpu| cpu.kind),
+            threads: cpus.iter().map(with_set).collect::<Result<_, Missing>>()?,
+            node,
+            slices,
+        })
+    }
+
+    /// The next node with memory, in another package where there is one: always the same for a CPU.
+    fn remote_node(&self, cpu: u32) -> Option<u32> {
+        let cpu = self.topology.cpu(cpu)?;
+        let own = cpu.node?;
+        let across = |node: u32| {
+            self.topology.cpus.iter().any(|far| far.node == Some(node) && far.package != cpu.package)
+        };
+        self.memory_nodes().filter(|&node| node != own).min_by_key(|&node| (!across(node), node < own, node))
+    }
+
+    /// The bytes for the thread on `cpu`, when `team` runs together.
+    fn working_set(&self, probe: &Probe, cpu: u32, team: &CpuSet) -> Result<usize, String> {
+        let level = match (probe.kind, probe.level()) {
+            (Kind::TlbLatency, _) => return Ok(TLB_BYTES),
+            (Kind::MemoryTest, _) => return Ok(MEMORY_TEST_BYTES),
+            (_, None) => return Ok(0),
+            (_, Some(Level::Cache(level))) => level,
+            (_, Some(_)) => return Ok((TEAM_DRAM_BYTES / team.len()).clamp(DRAM_BYTES / 4, DRAM_BYTES)),
+        };
+        let sizes = self.sizes(cpu);
+        let size = sizes[level as usize - 1].ok_or(format!("no L{level} cache found"))?;
+        let sharers = |level: u8| match self.topology.data_cache(cpu, level) {
+            Some(cache) => cache.cpus.and(team).len().max(1),
+            None if level == 3 => team.len(),
+            None => self.topology.cpu(cpu).map_or(1, |cpu| cpu.siblings.and(team).len().max(1)),
+        };
+        if level < 3 {
+            return Ok(size / 2 / sharers(level));
+        }
+        // Well beyond L2, yet inside an L3 that is half as large as claimed or shared with other guests.
+        let l2 = sizes[1].unwrap_or(0) / sharers(2);
+        Ok(if team.len() == 1 {
+            (size / 4).min(MOST_L3_BYTES).max(l2 * 2)
+        } else {
+            (l2 + size / 2 / sharers(3)).min(4 * l2.max(1 << 19))
+        })
+    }
+}

@@ -1,0 +1,203 @@
+//! Bandwidth: whole arrays, walked in order.
+
+use std::ops::Range;
+
+use roofwatch_sys::{Mapping, Pages};
+
+use super::{Memory, PIECE_WORDS, Workload, evict_all, expect};
+use crate::{
+    Failure,
+    kernels::{Access, Isa, STREAM_STEP, StreamKernel},
+    pace,
+};
+
+/// What the arrays hold, and `s`. Neither is zero, since some cores skip stores of zeros.
+const SOURCE: f64 = 1234.5625;
+const SCALAR: f64 = 77.125;
+/// Sets up to this size are walked whole in each slice; larger ones piece by piece.
+const WHOLE_BYTES: usize = 16 << 20;
+const STEP_WORDS: usize = STREAM_STEP / 8;
+
+pub struct Stream {
+    kernels: Vec<StreamKernel>,
+    access: Access,
+    memory: Memory,
+    mapping: Mapping,
+    array_words: usize,
+    /// From the start of one array to the next.
+    pitch_words: usize,
+    /// The part of each array that the current slice covers, and how much of `a` has been written.
+    part: Range<usize>,
+    written: Range<usize>,
+    sum: u64,
+}
+
+impl Stream {
+    pub fn new(isa: Isa, access: Access, memory: Memory) -> Result<Self, Failure> {
+        let array_words = (memory.bytes / access.arrays() / STREAM_STEP).max(1) * STEP_WORDS;
+        // Each array starts a quarter further into its page than the one before. A load just behind a store,
+        // counted within a page, would be taken for the same address and wait.
+        let pitch_words = array_words.next_multiple_of(512) + 512 + 128;
+        let padded = Memory { bytes: pitch_words * 8 * access.arrays(), ..memory };
+        let mut mapping = padded.map(Pages::Huge, SOURCE.to_bits())?;
+        if access != Access::Read {
+            pace::in_pieces(&mut mapping.words()[..array_words], PIECE_WORDS, |piece| piece.fill(0));
+        }
+        let mut kernels = isa.streams(access);
+        let in_dram = memory.flushed || memory.bytes > WHOLE_BYTES;
+        kernels.retain(|kernel| in_dram || !kernel.bypasses_cache());
+        Ok(Self {
+            kernels,
+            access,
+            memory,
+            mapping,
+            array_words,
+            pitch_words,
+            part: 0..0,
+            written: 0..0,
+            sum: 0,
+        })
+    }
+
+    /// Whether a unit is a pass over the whole set. Otherwise it is one step along it.
+    fn is_walked_whole(&self) -> bool {
+        !self.memory.flushed && self.memory.bytes <= WHOLE_BYTES
+    }
+
+    /// Moves on to the next `steps` of the arrays.
+    pub fn advance(&mut self, steps: u64) {
+        let words = steps as usize * STEP_WORDS;
+        let start = if self.part.end + words <= self.array_words { self.part.end } else { 0 };
+        self.part = start..start + words;
+    }
+
+    /// One that needs no flush after its stores, where there is one.
+    pub fn kernel_that_reaches_dram(&self) -> usize {
+        self.kernels.iter().position(StreamKernel::bypasses_cache).unwrap_or(0)
+    }
+
+    fn walk(&mut self, kernel: usize, passes: u64) {
+        let mut arrays =
+            self.mapping.words().chunks_mut(self.pitch_words).map(|array| &mut array[self.part.clone()]);
+        let a = arrays.next().unwrap_or_default();
+        let sources = [(); 2].map(|()| &*arrays.next().unwrap_or_default());
+        self.sum = self.kernels[kernel].run(a, sources, SCALAR, passes);
+        // A write to DRAM counts once it has left the cache.
+        if self.memory.flushed && self.access != Access::Read && !self.kernels[kernel].bypasses_cache() {
+            evict_all(a);
+        }
+    }
+
+    fn passes(&self, units: u64) -> u64 {
+        if self.is_walked_whole() { units } else { 1 }
+    }
+}
+
+impl Workload for Stream {
+    fn kernels(&self) -> usize {
+        self.kernels.len()
+    }
+
+    fn most_units(&self) -> u64 {
+        if self.is_walked_whole() { 1 << 24 } else { (self.array_words / STEP_WORDS) as u64 }
+    }
+
+    fn prepare(&mut self, kernel: usize, units: u64) {
+        if self.is_walked_whole() {
+            self.part = 0..self.array_words;
+            // Whatever ran since the last slice may have taken the cache.
+            self.walk(kernel, 1);
+            if self.memory.bytes > 2 << 20 {
+                pace::breathe();
+            }
+        } else {
+            self.advance(units);
+        }
+        self.written.end = self.written.end.max(self.part.end);
+        if self.memory.flushed {
+            for array in self.mapping.words().chunks_mut(self.pitch_words) {
+                pace::in_pieces(&mut array[self.part.clone()], PIECE_WORDS, |piece| evict_all(piece));
+            }
+        }
+    }
+
+    fn run(&mut self, kernel: usize, units: u64) -> f64 {
+        self.walk(kernel, self.passes(units));
+        (self.part.len() * 8 * self.access.arrays()) as f64 * self.passes(units) as f64
+    }
+
+    fn check(&mut self, _: usize, units: u64) -> Result<(), String> {
+        let words = self.part.len() as u64 * self.passes(units);
+        if self.access == Access::Read {
+            expect("the sum", self.sum, SOURCE.to_bits().wrapping_mul(words))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn check_memory(&mut self) -> Result<(), String> {
+        let expected = match self.access {
+            Access::Read => return Ok(()),
+            Access::Write => SCALAR,
+            Access::Copy => SOURCE,
+            Access::Triad => SOURCE + SCALAR * SOURCE,
+        };
+        for piece in self.mapping.words()[self.written.clone()].chunks(PIECE_WORDS) {
+            let difference = piece.iter().fold(0, |bits, word| bits | (word ^ expected.to_bits()));
+            expect("a stored word", expected.to_bits() ^ difference, expected.to_bits())?;
+            pace::breathe();
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ACCESSES: [Access; 4] = [Access::Read, Access::Write, Access::Copy, Access::Triad];
+
+    fn one_slice(stream: &mut Stream, kernel: usize) -> Result<f64, String> {
+        stream.prepare(kernel, 3);
+        let bytes = stream.run(kernel, 3);
+        stream.check(kernel, 3).and_then(|()| stream.check_memory()).map(|()| bytes)
+    }
+
+    #[test]
+    fn every_kernel_this_cpu_has_gives_the_known_answer() {
+        for (isa, access) in Isa::supported().into_iter().flat_map(|isa| ACCESSES.map(|access| (isa, access)))
+        {
+            for flushed in [false, true] {
+                let new =
+                    || Stream::new(isa, access, Memory { flushed, ..Memory::cached(24 << 10) }).unwrap();
+                let bytes = if flushed { 3 * STREAM_STEP * access.arrays() } else { 3 * (24 << 10) };
+                for kernel in 0..new().kernels() {
+                    assert_eq!(
+                        one_slice(&mut new(), kernel),
+                        Ok(bytes as f64),
+                        "{isa:?} {access:?} {kernel}"
+                    );
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_flipped_bit_in_a_source_is_a_wrong_answer() {
+        for access in [Access::Read, Access::Copy, Access::Triad] {
+            let mut stream = Stream::new(Isa::best(), access, Memory::cached(24 << 10)).unwrap();
+            let last_source = stream.pitch_words * (access.arrays() - 1);
+            stream.mapping.words()[last_source + 100] ^= 1 << 50;
+            assert!(one_slice(&mut stream, 0).is_err(), "{access:?}");
+        }
+    }
+
+    #[test]
+    fn stores_that_never_happened_are_a_wrong_answer() {
+        let mut stream =
+            Stream::new(Isa::best(), Access::Write, Memory { flushed: true, ..Memory::cached(4096) })
+                .unwrap();
+        stream.prepare(0, 1);
+        assert!(stream.check_memory().is_err());
+    }
+}
