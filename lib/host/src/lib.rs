@@ -1,1 +1,27 @@
-//! Reads a machine: topology, facts, limits and counters.
+//! Reads a machine: topology, facts, limits and counters. Nothing here changes it.
+
+mod activity;
+mod cgroup;
+mod counters;
+mod cpu_info;
+mod edac;
+mod facts;
+mod memory;
+mod pci;
+mod process;
+mod smbios;
+mod topology;
+mod tree;
+
+pub use activity::{Activity, Usage};
+pub use cgroup::Cgroups;
+pub use counters::{Counters, HardwareWindow};
+pub use cpu_info::CpuInfo;
+pub use edac::{Edac, EdacDimm};
+pub use facts::{facts, host_name, quick_facts, slow_facts};
+pub use memory::MemoryState;
+pub use pci::{PcieLink, pcie_links};
+pub use process::ProcessState;
+pub use smbios::{Dimm, MemoryBus, Smbios};
+pub use topology::{TopologyError, allowed_cpus, topology};
+pub use tree::Tree;
