@@ -1,0 +1,176 @@
+//! A roofline as a chart and as a table.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use jiff::Timestamp;
+use roofwatch_model::{Roof, Roofline, Roofs, Unit, metric};
+
+use crate::{Axis, Chart, Figure, Line, Scale, plot, svg, table};
+
+const SLOPES: [(&str, &str, bool); 6] = [
+    (metric::DRAM_READ, "DRAM", false),
+    ("bandwidth.l3.read", "L3", false),
+    ("bandwidth.l2.read", "L2", false),
+    ("bandwidth.l1.read", "L1", false),
+    ("bandwidth.dram.remote", "remote", true),
+    ("bandwidth.dram.random", "random", true),
+];
+const CEILINGS: [(&str, &str); 4] = [
+    ("flops.f64.fma", "FMA"),
+    ("flops.f64.simd", "no FMA"),
+    ("flops.f64.scalar", "scalar"),
+    ("flops.f64.serial", "serial"),
+];
+
+fn amount(roof: &Roof) -> String {
+    format!("{}{}", if roof.estimated { "~" } else { "" }, metric::unit(&roof.metric).format(roof.value))
+}
+
+fn chart(title: String, roofs: &Roofs) -> Figure {
+    let slopes: Vec<_> = SLOPES
+        .iter()
+        .filter_map(|&(metric, name, lesser)| Some((roofs.get(metric)?, name, lesser)))
+        .collect();
+    let fastest = slopes.iter().map(|slope| slope.0.value).fold(roofs.bandwidth, f64::max);
+    let slowest = slopes.iter().map(|slope| slope.0.value).fold(roofs.bandwidth, f64::min);
+    let (left, right) = (roofs.peak / fastest / 16.0, (roofs.ridge * 16.0).max(roofs.peak / slowest * 1.5));
+    let slope = |&(roof, name, is_ceiling): &(&Roof, &str, bool)| Line {
+        points: vec![(left, left * roof.value), (roofs.peak / roof.value, roofs.peak)],
+        label: format!("{name} {}", amount(roof)),
+        is_ceiling,
+        is_slope: true,
+    };
+    let level = |(metric, name): (&str, &str)| {
+        let roof = roofs.get(metric)?;
+        let points = vec![((roof.value / fastest).max(left), roof.value), (right, roof.value)];
+        Some(Line {
+            points,
+            label: format!("{name} {}", amount(roof)),
+            is_ceiling: metric != metric::PEAK,
+            is_slope: false,
+        })
+    };
+    let levels = [(metric::PEAK, "peak")].into_iter().chain(CEILINGS).filter_map(level);
+    Figure::Chart(Chart {
+        title,
+        x: Axis::new("arithmetic intensity, flop/B", Unit::Ratio, Scale::Log(10)),
+        y: Axis::new("", Unit::FlopsPerSecond, Scale::Log(10)),
+        lines: slopes.iter().map(slope).chain(levels).collect(),
+        marks: vec![((roofs.ridge, roofs.peak), format!("ridge {}", Unit::Ratio.format(roofs.ridge)))],
+    })
+}
+
+fn of_all_cores(roofline: &Roofline) -> Figure {
+    let note = if roofline.all_cores.estimated { ", estimated from single cores" } else { "" };
+    chart(format!("{}: f64 roofline of CPUs {}{note}", roofline.host, roofline.cpus), &roofline.all_cores)
+}
+
+fn of_each_kind(roofline: &Roofline) -> impl Iterator<Item = Figure> {
+    let title = |cpus: &str| format!("{}: f64 roofline of one core of CPUs {cpus}", roofline.host);
+    roofline.core_kinds.iter().map(move |kind| chart(title(&kind.cpus), &kind.one_core))
+}
+
+/// All cores together, then one core of each kind.
+pub fn roofline_charts(roofline: &Roofline) -> Vec<Figure> {
+    [of_all_cores(roofline)].into_iter().chain(of_each_kind(roofline)).collect()
+}
+
+pub fn roofline_svg(roofline: &Roofline) -> String {
+    svg(&roofline_charts(roofline))
+}
+
+/// For the terminal: all cores together, and each kind of core where they differ or all cores are only estimated.
+pub fn roofline_plot(roofline: &Roofline) -> String {
+    let all = &roofline.all_cores;
+    let charts = roofline_charts(roofline);
+    let shown = match roofline.core_kinds.len() {
+        1 if all.estimated && all.roofs.iter().all(|roof| roof.estimated) => &charts[1..],
+        1 => &charts[..1],
+        _ => &charts[..],
+    };
+    let summary = format!(
+        "All cores{}: peak {}, DRAM {}, ridge {} flop/B",
+        if all.estimated { " (estimated from single cores)" } else { "" },
+        Unit::FlopsPerSecond.format(all.peak),
+        Unit::BytesPerSecond.format(all.bandwidth),
+        Unit::Ratio.format(all.ridge)
+    );
+    shown.iter().map(plot).chain([summary]).collect::<Vec<_>>().join("\n")
+}
+
+/// Every roof with its age, and the plot.
+pub fn roofline_text(roofline: &Roofline) -> String {
+    let kinds = roofline.core_kinds.iter().map(|kind| (format!(">ONE OF {}", kind.cpus), &kind.one_core));
+    let columns: Vec<(String, &Roofs)> =
+        [(">ALL CORES".into(), &roofline.all_cores)].into_iter().chain(kinds).collect();
+    let titles = columns.iter().flat_map(|column| [column.0.as_str(), ">AGE"]);
+    let metrics: BTreeSet<&str> =
+        columns.iter().flat_map(|column| &column.1.roofs).map(|roof| roof.metric.as_str()).collect();
+    let cells =
+        |roof: Option<&Roof>| roof.map_or_else(Default::default, |roof| [amount(roof), age(roof.time)]);
+    let row = |metric: &str| {
+        [metric.to_owned()]
+            .into_iter()
+            .chain(columns.iter().flat_map(|column| cells(column.1.get(metric))))
+            .collect()
+    };
+    let table = table(&["ROOF"].into_iter().chain(titles).collect::<Vec<_>>(), metrics.into_iter().map(row));
+    let note = if table.contains('~') { "\n~ scaled up from single cores" } else { "" };
+    format!("{table}{note}\n\n{}", roofline_plot(roofline))
+}
+
+fn age(time: Timestamp) -> String {
+    match Duration::try_from(Timestamp::now().duration_since(time)).unwrap_or_default().as_secs() {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use roofwatch_model::{Measurement, Place};
+
+    use super::*;
+
+    fn roofline(host: &str, peak: f64, dram: f64) -> Roofline {
+        let values = [
+            (metric::PEAK, peak),
+            (metric::DRAM_READ, dram),
+            ("bandwidth.l1.read", 5e11),
+            ("flops.f64.scalar", 1e10),
+        ];
+        let values = values.map(|(metric, value)| Measurement::new(metric, Place::Core(0), value));
+        let facts = [("cpu.allowed".into(), "0".into())].into();
+        Roofline::new(host, &facts, values.iter().map(|m| (Timestamp::now(), m))).unwrap()
+    }
+
+    #[test]
+    fn both_forms_name_the_roofs_the_ceilings_and_the_ridge() {
+        let roofline = roofline("web-1", 2e11, 4e10);
+        for picture in [roofline_text(&roofline), roofline_svg(&roofline)] {
+            for part in
+                ["peak 200 GFLOP/s", "scalar 10.0 GFLOP/s", "DRAM 40.0 GB/s", "L1 500 GB/s", "ridge 5.00"]
+            {
+                assert!(picture.contains(part), "{part} is not in\n{picture}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_host_name_stays_text() {
+        let roofline = roofline("<script>\x1b[2J", 2e11, 4e10);
+        assert!(roofline_svg(&roofline).contains("&lt;script&gt;"));
+        assert!(!roofline_svg(&roofline).contains('\x1b') && !roofline_text(&roofline).contains('\x1b'));
+    }
+
+    #[test]
+    fn absurd_values_still_give_a_bounded_picture() {
+        for (peak, dram) in
+            [(0.0, 0.0), (1e300, 1e-300), (-1.0, 1.0), (f64::NAN, f64::INFINITY), (5e-324, 1e308)]
+        {
+            assert!(roofline_text(&roofline("a", peak, dram)).lines().count() < 40);
+        }
+    }
+}
