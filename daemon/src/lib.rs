@@ -1,4 +1,77 @@
 //! Schedules probes on a host and delivers the reports.
 
 pub mod load;
+mod budget;
+mod observer;
+pub mod pause;
+mod safety;
+mod sampler;
+mod schedule;
+pub mod settings;
+mod supervisor;
 pub mod uplink;
+pub mod worker;
+
+use std::{fs::File, io::Write, path::PathBuf};
+
+use roofwatch_model::{Directive, Report};
+use tokio::sync::mpsc;
+
+pub use self::{budget::needed_percent, settings::Settings};
+use self::{sampler::Sampler, uplink::Uplink};
+
+/// Requests beyond this many wait at the collector.
+const WAITING_DIRECTIVES: usize = 16;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Settings(#[from] settings::Error),
+    #[error(transparent)]
+    Uplink(#[from] uplink::Error),
+    #[error(transparent)]
+    Topology(#[from] roofwatch_host::TopologyError),
+    #[error("cannot write {path}: {cause}; give --record a file that this user can write")]
+    Record { path: PathBuf, cause: std::io::Error },
+}
+
+pub struct Daemon {
+    sampler: Sampler,
+    uplink: Uplink,
+    directives: mpsc::Receiver<Directive>,
+    record: Option<File>,
+}
+
+impl Daemon {
+    /// Needs a tokio runtime. All that can be wrong with the settings shows here.
+    pub fn start(settings: Settings, join_token: Option<String>) -> Result<Self, Error> {
+        settings.check()?;
+        let open = |path: &PathBuf| {
+            let file = File::options().create(true).append(true).open(path);
+            file.map_err(|cause| Error::Record { path: path.clone(), cause })
+        };
+        let record = settings.record.as_ref().map(open).transpose()?;
+        let (requests, directives) = mpsc::channel(WAITING_DIRECTIVES);
+        let uplink = Uplink::start(settings.uplink(join_token)?, requests)?;
+        Ok(Self { sampler: Sampler::new(settings)?, uplink, directives, record })
+    }
+
+    /// Reports until `shutdown`, which ends a running probe at once, and then says goodbye.
+    pub async fn run(mut self, shutdown: impl Future) {
+        let send = |report: Report| {
+            if let Some(mut file) = self.record.as_ref() {
+                let line = serde_json::to_string(&report).map(|json| json + "\n").unwrap_or_default();
+                file.write_all(line.as_bytes())
+                    .unwrap_or_else(|error| tracing::warn!("cannot record a report: {error}"));
+            }
+            self.uplink.send(report);
+        };
+        tokio::select! {
+            () = self.sampler.run(&mut self.directives, send) => {}
+            _ = shutdown => {}
+        }
+        send(self.sampler.goodbye());
+        self.uplink.close().await;
+        tracing::info!("daemon stopped");
+    }
+}

@@ -1,0 +1,30 @@
+//! The child process that runs probes: a job on stdin, and a line of JSON for each answer.
+
+use std::io::{self, Write};
+
+use roofwatch_probes::{Task, curves};
+use serde::{Deserialize, Serialize};
+
+/// The argument that makes the `roofwatch` binary a worker.
+pub const COMMAND: &str = "probe-worker";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Job {
+    Probe(Vec<Task>),
+    /// Find the cache sizes of this CPU.
+    Sweep(u32),
+}
+
+pub fn serve() -> io::Result<()> {
+    // A probe that cannot step back must not run.
+    roofwatch_sys::process::step_back()?;
+    roofwatch_probes::be_gentle();
+    match serde_json::from_str(&io::read_to_string(io::stdin())?)? {
+        Job::Probe(tasks) => tasks.iter().try_for_each(|task| answer(&roofwatch_probes::run(task))),
+        Job::Sweep(cpu) => answer(&curves::find_cache_sizes(cpu).ok()),
+    }
+}
+
+fn answer(value: &impl Serialize) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", serde_json::to_string(value)?)
+}
