@@ -4,6 +4,7 @@ mod alerting;
 mod fleet;
 mod local;
 mod output;
+mod signals;
 
 use std::{io::IsTerminal, process::ExitCode};
 

@@ -1,6 +1,7 @@
 //! The curves as charts.
 
 use roofwatch_model::{Unit, format_bytes};
+use roofwatch_probes::CacheSizes;
 use roofwatch_render::{Axis, Chart, Figure, Line, Matrix, Scale};
 
 use crate::{
@@ -114,6 +115,27 @@ impl Curves {
             .map(Figure::Chart)
             .chain(matrices.into_iter().filter(|matrix| !matrix.rows.is_empty()).map(Figure::Matrix))
             .collect()
+    }
+
+    /// What the curves say about the caches and about the DRAM probe.
+    pub fn summary(&self) -> String {
+        let sizes = |sizes: CacheSizes| {
+            sizes.map(|size| size.map_or("none".into(), |size| format_bytes(size as u64))).join(", ")
+        };
+        let caches = self.working_set.iter().map(|sweep| {
+            format!(
+                "L1, L2, L3 of cpu{}: found {}; reported {}",
+                sweep.cpu,
+                sizes(sweep.cache_bytes),
+                sizes(sweep.reported_cache_bytes)
+            )
+        });
+        let streamed = self.dram_check.iter().map(|check| {
+            let (size, rate) =
+                (format_bytes(check.bytes as u64), Unit::BytesPerSecond.format(check.bandwidth));
+            format!("Reading {size} without flushing, at {}: {rate}", check.place)
+        });
+        caches.chain(streamed).collect::<Vec<_>>().join("\n")
     }
 
     fn sustained_title(&self) -> String {

@@ -1,0 +1,138 @@
+//! `roofwatch daemon`, `pause` and `resume`.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use roofwatch_daemon::{Daemon, Settings, pause};
+
+use crate::signals::stop_requested;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    folder: Folder,
+    /// The collector; repeat it for several that share a store [default: http://127.0.0.1:7420]
+    #[arg(long, env = "ROOFWATCH_COLLECTOR", value_name = "URL")]
+    collector: Vec<String>,
+    /// The name under which this host reports [default: its host name]
+    #[arg(long, value_name = "HOST")]
+    name: Option<String>,
+    #[command(flatten)]
+    pace: Pace,
+    /// A label for this host, such as rack=r12; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
+    label: Vec<(String, String)>,
+    /// An orchestrator lends this daemon's CPUs to others, so fewer CPUs are no loss
+    #[arg(long)]
+    elastic_cpus: bool,
+    /// A file with the collector's join token, which ROOFWATCH_JOIN_TOKEN may also hold
+    #[arg(long, value_name = "FILE")]
+    join_token_file: Option<PathBuf>,
+    /// Trust this certificate authority, as PEM
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+    /// Also append each report to this file, as a line of JSON
+    #[arg(long, value_name = "FILE")]
+    record: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct Folder {
+    /// The daemon's own folder [default: ~/.local/state/roofwatch/daemon]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// The daemon's settings, as TOML; flags overrule it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct Pace {
+    /// The time between reports [default: 60s]
+    #[arg(long, value_name = "DUR", value_parser = humantime::parse_duration)]
+    pub interval: Option<Duration>,
+    /// The most CPU time to use, in percent of one core; 100 lifts the limit [default: 0.2, or 0.02 for each CPU]
+    #[arg(long, value_name = "PERCENT", value_parser = |text: &str| text.trim_end_matches('%').parse::<f64>())]
+    pub budget: Option<f64>,
+}
+
+#[derive(clap::Args)]
+pub struct PauseArgs {
+    #[command(flatten)]
+    folder: Folder,
+    /// Resume by itself after this time
+    #[arg(long = "for", value_name = "DUR", value_parser = humantime::parse_duration)]
+    length: Option<Duration>,
+}
+
+fn parse_label(text: &str) -> Result<(String, String)> {
+    let (key, value) = text.split_once('=').context("write it as KEY=VALUE")?;
+    Ok((key.into(), value.into()))
+}
+
+impl Folder {
+    fn settings(self) -> Result<Settings> {
+        let settings = self.config.as_deref().map(Settings::load).transpose()?.unwrap_or_default();
+        Ok(Settings { data: self.data.unwrap_or(settings.data), ..settings })
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let file = args.folder.settings()?;
+    let settings = Settings {
+        collectors: if args.collector.is_empty() { file.collectors } else { args.collector },
+        name: args.name.unwrap_or(file.name),
+        interval: args.pace.interval.unwrap_or(file.interval),
+        budget: args.pace.budget.or(file.budget),
+        labels: file.labels.into_iter().chain(args.label).collect(),
+        elastic_cpus: args.elastic_cpus || file.elastic_cpus,
+        join_token_file: args.join_token_file.or(file.join_token_file),
+        ca_file: args.ca_file.or(file.ca_file),
+        record: args.record.or(file.record),
+        ..file
+    };
+    let token = crate::fleet::client::read_token(None, "ROOFWATCH_JOIN_TOKEN")?;
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let stop = stop_requested()?;
+        Daemon::start(settings, token)?.run(stop).await;
+        Ok(())
+    })
+}
+
+pub fn pause(args: PauseArgs) -> Result<()> {
+    let until = args
+        .length
+        .map(|length| Timestamp::now().checked_add(length))
+        .transpose()
+        .context("--for is too long")?;
+    switch(args.folder, |data| pause::pause(data, until))?;
+    eprintln!(
+        "Probes are paused until {}.",
+        until.map_or("`roofwatch resume`".into(), |time| format!("{time:.0}"))
+    );
+    Ok(())
+}
+
+pub fn resume(folder: Folder) -> Result<()> {
+    switch(folder, pause::resume)?;
+    eprintln!("Probes go on with the next report.");
+    Ok(())
+}
+
+fn switch(folder: Folder, change: impl FnOnce(&std::path::Path) -> std::io::Result<()>) -> Result<()> {
+    let data = folder.settings()?.data;
+    // The folder of `up` holds the daemon's.
+    let data = [data.join("daemon"), data.clone()]
+        .into_iter()
+        .find(|folder| folder.join("spool").is_dir())
+        .with_context(|| {
+        format!(
+            "no daemon has used {}, or this user may not read it; give the daemon's --data",
+            data.display()
+        )
+    })?;
+    change(&data).with_context(|| {
+        format!("cannot change the pause switch in {}; run this as the daemon's user", data.display())
+    })
+}

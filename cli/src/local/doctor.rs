@@ -1,0 +1,31 @@
+//! `roofwatch doctor`.
+
+use anyhow::Result;
+use roofwatch_inspect::Check;
+use roofwatch_render::table;
+
+use crate::{fleet::CollectorArgs, output::Format};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    collector: CollectorArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let mut checks = roofwatch_inspect::doctor()?;
+    checks.push(match args.collector.connect().and_then(|mut client| client.alerts(false)) {
+        Ok(firing) => Check::works("collector", format!("answers; alerts firing: {}", firing.len())),
+        Err(error) => Check::fails("collector", format!("{error:#}"), ""),
+    });
+    let rows = |check: &Check| {
+        let result =
+            vec![check.name.into(), if check.works { "yes" } else { "no" }.into(), check.detail.clone()];
+        [result]
+            .into_iter()
+            .chain(check.fix.as_ref().map(|fix| vec![String::new(), String::new(), format!("fix: {fix}")]))
+    };
+    args.format.print(&checks, |checks| table(&["CHECK", "WORKS", "DETAIL"], checks.iter().flat_map(rows)))
+}
