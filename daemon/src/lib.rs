@@ -1,7 +1,7 @@
 //! Schedules probes on a host and delivers the reports.
 
-pub mod load;
 mod budget;
+pub mod load;
 mod observer;
 pub mod pause;
 mod safety;
