@@ -103,7 +103,8 @@ impl Catalogue {
     pub fn find(&self, metric: &str, variant: &str, per_cycle: bool) -> Option<u32> {
         self.by_metric.get(metric)?.iter().copied().rfind(|&number| {
             let stream = &self.streams[number as usize];
-            stream.per_cycle == per_cycle && stream.variant == variant
+            // `==` calls memcmp, which takes 90 ns on the dangling pointer of an empty string.
+            stream.per_cycle == per_cycle && stream.variant.bytes().eq(variant.bytes())
         })
     }
 
