@@ -56,7 +56,7 @@ const RULES: [Rule; 11] = [
     },
     Rule {
         cause: CauseName::Mitigation,
-        slows: |name, _| ["latency.syscall", "latency.store_forward", "latency.page_fault"].contains(&name),
+        slows: |name, _| ["latency.syscall", "latency.store_forward"].contains(&name) || name.ends_with("_fault"),
         facts: &[
             facts::KERNEL,
             facts::MICROCODE,

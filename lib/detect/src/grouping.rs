@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use roofwatch_model::{
-    alert::{AlertKind, Severity},
+    alert::{AlertKind, CauseName, Severity},
     facts,
 };
 
@@ -77,7 +77,10 @@ impl Engine {
         }
         let blamed = blame(symptom, &changes).cloned();
         let fact = blamed.as_ref().filter(|change| change.is_setup()).map(Change::fact);
-        let found = self.rollout_of(host, symptom, &changes);
+        // Errors that slow the memory are one fault, not two.
+        let by_errors = cause::explain_symptom(symptom, &changes).is_some_and(|(cause, _)| cause == CauseName::Ecc);
+        let found = host.symptoms.get(&Source::CorrectedErrors).copied().filter(|_| by_errors);
+        let found = found.or_else(|| self.rollout_of(host, symptom, &changes));
         let found = found.or_else(|| self.own_incident(id, symptom, &fact));
         let found = found.or_else(|| self.shared_incident(symptom, &fact));
         let gathering = if self.hosts.len() >= LEAST_ROLLOUT { 3 * host.interval / 2 } else { 0 };

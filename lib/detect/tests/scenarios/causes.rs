@@ -22,11 +22,15 @@ fn a_slow_clock_with_level_rates_per_cycle_is_the_clock() {
 }
 
 #[test]
-fn jitter_with_a_flood_of_interrupts_is_the_interrupts() {
-    let mut fleet = watching("latency.jitter", Place::Core(0));
-    fleet.machines[0].speeds.push(("latency.jitter", Some(Place::Core(3)), 0.1));
-    fleet.machines[0].interrupts = 80_000.0;
-    assert_eq!(fleet.run(10).assert_firing(OwnPast, CauseName::Interrupts).places, ["cpu3"]);
+fn a_gpu_is_slowed_by_its_link_or_by_throttling() {
+    for (name, fact, cause) in [
+        ("gpu.bandwidth.pcie.write", "gpu.pcie.0", CauseName::PcieLink),
+        ("gpu.flops.f32.fma", "gpu.throttle.0", CauseName::GpuThrottle),
+    ] {
+        let mut fleet = watching(name, Place::Host);
+        fleet.machines[0].slow(name, 0.5).set(fact, "changed");
+        fleet.run(5).assert_firing(OwnPast, cause);
+    }
 }
 
 #[test]

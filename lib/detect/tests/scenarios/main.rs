@@ -6,3 +6,4 @@ mod fleet;
 mod life_cycle;
 mod many_hosts;
 mod one_host;
+mod trees;
