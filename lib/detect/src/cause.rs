@@ -56,7 +56,9 @@ const RULES: [Rule; 11] = [
     },
     Rule {
         cause: CauseName::Mitigation,
-        slows: |name, _| ["latency.syscall", "latency.store_forward"].contains(&name) || name.ends_with("_fault"),
+        slows: |name, _| {
+            ["latency.syscall", "latency.store_forward"].contains(&name) || name.ends_with("_fault")
+        },
         facts: &[
             facts::KERNEL,
             facts::MICROCODE,

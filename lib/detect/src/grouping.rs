@@ -78,7 +78,8 @@ impl Engine {
         let blamed = blame(symptom, &changes).cloned();
         let fact = blamed.as_ref().filter(|change| change.is_setup()).map(Change::fact);
         // Errors that slow the memory are one fault, not two.
-        let by_errors = cause::explain_symptom(symptom, &changes).is_some_and(|(cause, _)| cause == CauseName::Ecc);
+        let by_errors =
+            cause::explain_symptom(symptom, &changes).is_some_and(|(cause, _)| cause == CauseName::Ecc);
         let found = host.symptoms.get(&Source::CorrectedErrors).copied().filter(|_| by_errors);
         let found = found.or_else(|| self.rollout_of(host, symptom, &changes));
         let found = found.or_else(|| self.own_incident(id, symptom, &fact));
