@@ -39,6 +39,7 @@ pub use self::{
     config::{Config, DEFAULT_MAX_HOSTS, Error},
     retention::Retention,
     server::raise_descriptor_limit,
+    store::holds_password,
     tls::CertificateFiles,
 };
 use self::{

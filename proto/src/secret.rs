@@ -77,7 +77,7 @@ impl FromStr for Token {
     type Err = BadToken;
 
     fn from_str(text: &str) -> Result<Self, BadToken> {
-        match text.trim().split('.').collect::<Vec<_>>()[..] {
+        match text.trim_start_matches('\u{feff}').trim().split('.').collect::<Vec<_>>()[..] {
             [PREFIX, pin, secret] if !secret.is_empty() && URL_SAFE_NO_PAD.decode(secret).is_ok() => {
                 Ok(Self { pin: pin.parse()?, secret: secret.to_owned() })
             }

@@ -8,12 +8,14 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use roofwatch_collector::{CertificateFiles, Collector, Config, DEFAULT_MAX_HOSTS, Retention, Role};
-use tokio::signal::unix::{SignalKind, signal};
+use roofwatch_collector::{
+    CertificateFiles, Collector, Config, DEFAULT_MAX_HOSTS, Retention, Role, holds_password,
+};
 
 use crate::{
     alerting::{ReceiverArgs, SettingsFile},
     output,
+    signals::stop_requested,
 };
 
 #[derive(clap::Args)]
@@ -105,16 +107,15 @@ pub fn join_advice(collector: &Collector, data: &Path) -> Option<String> {
 pub fn run(args: Args) -> Result<()> {
     let config = args.options.config(args.data.clone())?;
     tokio::runtime::Runtime::new()?.block_on(async {
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let stop = stop_requested()?;
         let collector = Collector::bind(config).await?;
+        if std::env::args_os().any(|arg| holds_password(arg.to_string_lossy().trim_start_matches("--store=")))
+        {
+            tracing::warn!("the process list shows the password in --store; put it in PGPASSWORD");
+        }
         // A collector must not stop because nobody reads what it prints.
         let _ = output::print(&format!("Listening on {}", collector.url()));
         let _ = join_advice(&collector, &args.data).map(|advice| output::print(&advice));
-        Ok(collector
-            .run(async {
-                tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-            })
-            .await?)
+        Ok(collector.run(stop).await?)
     })
 }

@@ -1,14 +1,20 @@
 //! `roofwatch roofline`.
 
-use anyhow::Result;
-use roofwatch_model::{Roof, metric};
+use std::{fs, path::PathBuf};
+
+use anyhow::{Context, Result};
+use roofwatch_render::{roofline_svg, roofline_text};
 
 use super::CollectorArgs;
 use crate::output::Format;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// As `roofwatch hosts` lists it
     host: String,
+    /// Also draw it into this file
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
@@ -17,8 +23,9 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let roofline = args.collector.connect()?.roofline(&args.host)?;
-    let row = |roof: &Roof| vec![roof.metric.to_string(), metric::unit(&roof.metric).format(roof.value)];
-    args.format.print(&roofline, |line| {
-        roofwatch_render::table(&["ROOF", ">VALUE"], line.all_cores.roofs.iter().map(row))
-    })
+    if let Some(path) = args.svg {
+        fs::write(&path, roofline_svg(&roofline))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    args.format.print(&roofline, roofline_text)
 }

@@ -11,7 +11,7 @@ use serde_json::Value;
 use tonic::Code;
 
 use crate::{
-    common::{Collector, eventually, refuses},
+    common::{Collector, eventually, refuses, succeeds},
     rig::*,
 };
 
@@ -19,6 +19,7 @@ on_every_store!(
     reports_become_a_roofline_and_a_history,
     repeats_are_dropped_and_gaps_are_counted,
     a_backlog_outlives_restarts_of_both_sides,
+    a_late_backlog_is_judged_in_its_own_time,
     a_bad_report_is_counted_and_blocks_nothing,
     a_wrong_clock_is_corrected_and_shown,
     a_suspicion_reaches_the_daemon_and_an_alert_outlives_a_crash,
@@ -36,6 +37,9 @@ fn reports_become_a_roofline_and_a_history(store: &Store) {
     assert_eq!((&entry["lost_reports"], &entry["state"]), (&0.into(), &"connected".into()));
     let roofline = collector.query(&["roofline", "web-1"]);
     assert_eq!(["peak", "bandwidth", "ridge"].map(|key| roofline[key].as_f64().unwrap()), [4e11, 5e10, 8.0]);
+    let picture = collector.folder.path().join("roofline.svg");
+    let text = succeeds(collector.command(&["roofline", "web-1", "--svg"]).arg(&picture));
+    assert!(text.contains("ridge") && fs::read_to_string(picture).unwrap().contains("<svg"), "{text}");
     let points = list(collector.query(&["history", "web-1", metric::PEAK]));
     let core = points.iter().find(|point| point["scope"] == "core").unwrap();
     assert_eq!(
@@ -81,6 +85,21 @@ fn a_backlog_outlives_restarts_of_both_sides(store: &Store) {
         39,
         "each keeps its own time"
     );
+}
+
+fn a_late_backlog_is_judged_in_its_own_time(store: &Store) {
+    let collector = store.collector(&[]);
+    let mut reports: Vec<_> =
+        (1..=120).map(|number| (number, report_from(600 - number as i64, number))).collect();
+    reports[90..].iter_mut().for_each(|(_, report)| report.measurements[1].value /= 2.0);
+    let onset = reports[90].1.time;
+    Bare::named(&collector, "web-1").send(reports);
+    let alert = wait_for_alerts(&collector, 1).remove(0);
+    let minutes_after = |key: &str| {
+        let time: Timestamp = alert[key].as_str().unwrap().parse().unwrap();
+        (time.duration_since(onset).as_secs_f64() / 60.0).round()
+    };
+    assert!(minutes_after("onset") == 0.0 && (0.0..30.0).contains(&minutes_after("fired")), "{alert}");
 }
 
 fn a_bad_report_is_counted_and_blocks_nothing(store: &Store) {

@@ -23,7 +23,10 @@ mod cluster;
 #[path = "../common/mod.rs"]
 mod common;
 mod delivery;
+mod faults;
 mod identity;
+mod machine;
 mod postgres;
 mod rig;
 mod storage;
+mod upgrade;

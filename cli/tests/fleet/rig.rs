@@ -39,6 +39,11 @@ impl Store {
         Self(postgres::distributed())
     }
 
+    /// How many a test runs at once.
+    pub fn collectors(&self) -> usize {
+        if self.0.is_empty() { 1 } else { 2 }
+    }
+
     pub fn args(&self) -> Vec<String> {
         self.0.first().map(|server| vec!["--store".to_owned(), server.url()]).unwrap_or_default()
     }

@@ -18,6 +18,7 @@ pub(crate) use sql::params;
 pub use sql::{Cell, Engine, Param, Row, Sql};
 use tokio::sync::Semaphore;
 
+pub use self::postgres::holds_password;
 use self::{postgres::Postgres, sqlite::Sqlite};
 
 pub const FILE_NAME: &str = "roofwatch.db";

@@ -25,6 +25,10 @@ pub struct Postgres {
     statements: HashMap<String, Statement>,
 }
 
+pub fn holds_password(url: &str) -> bool {
+    url.parse::<Config>().is_ok_and(|config| config.get_password().is_some())
+}
+
 /// The error never quotes the URL, which may hold a password.
 pub fn parse_url(url: &str) -> Result<Config, Error> {
     let bad = || Error::Usage("the store must look like postgres://USER@HOST/DATABASE".into());
