@@ -12,8 +12,11 @@ use crate::tree::{Tree, number};
 
 pub type Reading = Result<Measurement, Missing>;
 
+/// A file, and the label of a line in it.
+type Total = (&'static str, &'static str);
+
 /// Each with the total in `/proc` that stands in for it, for the whole host, where perf-event is denied.
-const SOFTWARE: [(&str, Software, Option<(&str, &str)>); 3] = [
+const SOFTWARE: [(&str, Software, Option<Total>); 3] = [
     ("counters.context_switches", Software::CONTEXT_SWITCHES, Some(("proc/stat", "ctxt"))),
     ("counters.migrations", Software::CPU_MIGRATIONS, None),
     ("counters.page_faults", Software::PAGE_FAULTS, Some(("proc/vmstat", "pgfault"))),

@@ -102,8 +102,17 @@ impl Isa {
     }
 
     #[inline(always)]
-    pub(super) fn vectorised<T>(self, work: impl FnOnce() -> T) -> T {
-        work()
+    pub(super) fn vectorised<T>(self, work: impl FnOnce(Self) -> T) -> T {
+        work(self)
+    }
+
+    /// Arm's non-temporal stores are only hints, so [`finish_writes`] does the work.
+    ///
+    /// # Safety
+    /// Nothing is needed here; x86 needs alignment and the fence.
+    #[inline(always)]
+    pub(super) unsafe fn write_to_dram(self, line: &mut [u64; LINE_WORDS], words: [u64; LINE_WORDS]) {
+        *line = words;
     }
 
     /// The kernels that compete for a ceiling; none where the CPU lacks the instructions.
@@ -190,4 +199,9 @@ pub fn evict<'a>(lines: impl IntoIterator<Item = &'a u64>) {
     }
     // SAFETY: a barrier changes nothing.
     unsafe { asm!("dsb sy", options(nostack, preserves_flags)) };
+}
+
+/// Sends what [`Isa::write_to_dram`] wrote on its way.
+pub fn finish_writes(words: &[u64]) {
+    evict(words.iter().step_by(LINE_WORDS));
 }

@@ -1,6 +1,6 @@
 //! The memory test's inner loop: verify one pattern and write the next in a single visit.
 
-use super::Isa;
+use super::{Isa, LINE, LINE_WORDS, arch::finish_writes};
 
 pub const BLOCK_WORDS: usize = 64;
 pub type Block = [u64; BLOCK_WORDS];
@@ -12,7 +12,8 @@ pub struct Wrong {
 }
 
 /// Visits the blocks that `order` names, up to the first wrong one. A pattern is a block of words and a
-/// key, made from a block's address, that is XORed onto each of them.
+/// key, made from a block's address, that is XORed onto each of them. What is written goes to DRAM and stays in no cache.
+/// `order` names no block twice.
 pub fn march<K: Fn(u64) -> u64>(
     isa: Isa,
     blocks: &mut [Block],
@@ -20,9 +21,10 @@ pub fn march<K: Fn(u64) -> u64>(
     verify: Option<(&Block, K)>,
     write: Option<(&Block, K)>,
 ) -> Option<Box<Wrong>> {
-    isa.vectorised(
+    assert!(write.is_none() || blocks.as_ptr().addr().is_multiple_of(LINE));
+    let wrong = isa.vectorised(
         #[inline(always)]
-        || {
+        |isa| {
             for index in order {
                 let block = &mut blocks[index];
                 let address = block.as_ptr().addr() as u64;
@@ -39,10 +41,21 @@ pub fn march<K: Fn(u64) -> u64>(
                 }
                 if let Some((words, key)) = &write {
                     let key = key(address);
-                    block.iter_mut().zip(*words).for_each(|(cell, word)| *cell = word ^ key);
+                    for (line, words) in
+                        block.as_chunks_mut().0.iter_mut().zip(words.as_chunks::<LINE_WORDS>().0)
+                    {
+                        let mut keyed = *words;
+                        keyed.iter_mut().for_each(|word| *word ^= key);
+                        // SAFETY: the blocks are aligned, and each is left alone until the fence below.
+                        unsafe { isa.write_to_dram(line, keyed) };
+                    }
                 }
             }
             None
         },
-    )
+    );
+    if write.is_some() {
+        finish_writes(blocks.as_flattened());
+    }
+    wrong
 }

@@ -24,8 +24,8 @@ use crate::{
 
 /// A dead chip makes millions of errors. All are counted, and each thread describes this many.
 const MOST_LISTED: usize = 100;
-/// 64 KiB between two flushes, which is still in L2.
-const PIECE_BLOCKS: usize = 128;
+/// 256 KiB between two fences, each of which leaves the memory bus idle for a moment.
+const PIECE_BLOCKS: usize = 512;
 pub const BLOCK_BYTES: usize = BLOCK_WORDS * 8;
 
 /// What a second look at a wrong word showed.
@@ -164,17 +164,11 @@ impl<'a> Tester<'a> {
             kernels::march(isa, piece, &mut std::iter::once(wrong.block), None, next.map(parts));
         }
         if next.is_some() {
-            self.settle(piece.as_flattened_mut());
+            (self.after_write)(piece.as_flattened_mut());
         }
         let bytes = (count * BLOCK_BYTES) as u64;
         self.verdict.bytes_verified += if held.is_some() { bytes } else { 0 };
         self.progress.fetch_add(bytes, Ordering::Relaxed);
-    }
-
-    /// Sends what was written to DRAM, so that the next read comes from there and not from the cache.
-    fn settle(&self, words: &mut [u64]) {
-        evict_all(words);
-        (self.after_write)(words);
     }
 
     fn examine(&mut self, block: &mut Block, wrong: &Wrong, pattern: &Pattern, pass: usize) {
@@ -190,7 +184,8 @@ impl<'a> Tester<'a> {
         evict_all(block);
         let reread = *block;
         *block = expected;
-        self.settle(block);
+        evict_all(block);
+        (self.after_write)(block);
         for &word in wrong_words.iter().take(room) {
             let fault = match () {
                 _ if block[word] != expected[word] => Fault::Stuck,

@@ -20,16 +20,17 @@ pub struct Layout {
     /// One word in each stretch of this many bytes, a power of two.
     pub spacing: usize,
     pub shuffled: bool,
-    pub pages: Pages,
+    /// Flush all the words at the start of a lap, not each slice's just before it: a flush fills the TLB.
+    pub flushes_early: bool,
 }
 
 impl Layout {
     /// Every line, so that the set really fills that much cache.
-    pub const EVERY_LINE: Self = Self { spacing: LINE, shuffled: true, pages: Pages::Huge };
+    pub const EVERY_LINE: Self = Self { spacing: LINE, shuffled: true, flushes_early: false };
     /// Far enough apart that no prefetcher fetches one visited line along with another.
     pub const SPARSE: Self = Self { spacing: 1024, ..Self::EVERY_LINE };
-    pub const STRIDED: Self = Self { spacing: 256, shuffled: false, pages: Pages::Huge };
-    pub const EVERY_PAGE: Self = Self { spacing: 4096, ..Self::EVERY_LINE };
+    pub const STRIDED: Self = Self { spacing: 256, shuffled: false, flushes_early: false };
+    pub const EVERY_PAGE: Self = Self { spacing: 4096, flushes_early: true, ..Self::EVERY_LINE };
 
     /// Word indices, in the same order on every host.
     fn indices(self, bytes: usize) -> Vec<u32> {
@@ -54,14 +55,16 @@ impl Layout {
 struct Route {
     mapping: Mapping,
     flushed: bool,
+    flushes_early: bool,
     order: Vec<u32>,
     part: Range<usize>,
 }
 
 impl Route {
     fn new(memory: Memory, layout: Layout, word: u64) -> Result<Self, Failure> {
-        let mapping = memory.map(layout.pages, word)?;
-        Ok(Self { mapping, flushed: memory.flushed, order: layout.indices(memory.bytes), part: 0..0 })
+        let mapping = memory.map(Pages::Huge, word)?;
+        let (flushed, flushes_early) = (memory.flushed, layout.flushes_early);
+        Ok(Self { mapping, flushed, flushes_early, order: layout.indices(memory.bytes), part: 0..0 })
     }
 
     /// Moves on to the next `steps` words. Unflushed, they may go round the end of the order.
@@ -69,10 +72,11 @@ impl Route {
         let (start, steps) = (self.part.end % self.order.len(), steps as usize);
         let start = if self.flushed && start + steps > self.order.len() { 0 } else { start };
         self.part = start..start + steps;
-        if self.flushed {
+        if self.flushed && (start == 0 || !self.flushes_early) {
+            let due = if self.flushes_early { 0..self.order.len() } else { self.part.clone() };
             let words = self.mapping.words();
             let flush = |piece: &mut [u32]| kernels::evict(piece.iter().map(|&index| &words[index as usize]));
-            pace::in_pieces(&mut self.order[self.part.clone()], PIECE, flush);
+            pace::in_pieces(&mut self.order[due], PIECE, flush);
         }
     }
 

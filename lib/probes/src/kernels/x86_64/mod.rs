@@ -18,7 +18,10 @@ mod compute;
 mod stream;
 
 use std::{
-    arch::{asm, x86_64::__cpuid_count},
+    arch::{
+        asm,
+        x86_64::{self as x86, __cpuid_count},
+    },
     sync::LazyLock,
 };
 
@@ -52,25 +55,59 @@ impl Isa {
         }
     }
 
-    /// Runs `work` with this set's vectors, for code that is inlined into it.
+    /// Runs `work` with this set's vectors, for code that is inlined into it. It gets the set as a constant.
     #[inline(always)]
-    pub(super) fn vectorised<T>(self, work: impl FnOnce() -> T) -> T {
+    pub(super) fn vectorised<T>(self, work: impl FnOnce(Self) -> T) -> T {
         #[target_feature(enable = "avx512f")]
-        fn avx512<T>(work: impl FnOnce() -> T) -> T {
-            work()
+        fn avx512<T>(work: impl FnOnce(Isa) -> T) -> T {
+            work(Isa(Width::Avx512))
         }
         #[target_feature(enable = "avx2")]
-        fn avx2<T>(work: impl FnOnce() -> T) -> T {
-            work()
+        fn avx2<T>(work: impl FnOnce(Isa) -> T) -> T {
+            work(Isa(Width::Avx2))
         }
         match self.0 {
             // SAFETY: an `Isa` exists only for what the CPU has.
             Width::Avx512 => unsafe { avx512(work) },
             // SAFETY: as above.
             Width::Avx2 => unsafe { avx2(work) },
-            Width::Sse2 => work(),
+            Width::Sse2 => work(Self(Width::Sse2)),
         }
     }
+
+    /// Stores around the cache, which also drops the line from it.
+    ///
+    /// # Safety
+    /// `line` is aligned to its size, and [`finish_writes`] comes before any other access to it.
+    #[inline(always)]
+    pub(super) unsafe fn write_to_dram(self, line: &mut [u64; LINE_WORDS], words: [u64; LINE_WORDS]) {
+        let (to, from) = (line.as_mut_ptr(), words.as_ptr());
+        // SAFETY: the CPU has this set, and each vector lies inside both arrays.
+        unsafe {
+            match self.0 {
+                Width::Avx512 => x86::_mm512_stream_si512(to.cast(), x86::_mm512_loadu_si512(from.cast())),
+                Width::Avx2 => {
+                    for at in [0, 4] {
+                        x86::_mm256_stream_si256(
+                            to.add(at).cast(),
+                            x86::_mm256_loadu_si256(from.add(at).cast()),
+                        );
+                    }
+                }
+                Width::Sse2 => {
+                    for at in [0, 2, 4, 6] {
+                        x86::_mm_stream_si128(to.add(at).cast(), x86::_mm_loadu_si128(from.add(at).cast()));
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Waits until what [`Isa::write_to_dram`] wrote has left the core.
+pub fn finish_writes(_: &[u64]) {
+    // SAFETY: a fence changes nothing.
+    unsafe { asm!("sfence", options(nostack, preserves_flags)) };
 }
 
 /// Returns the number of additions. The addend is a register: recent Intel cores fold constants away.
