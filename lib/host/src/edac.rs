@@ -22,9 +22,9 @@ impl Edac {
         let count = |folder: &Tree, file: &str| folder.parse::<u64>(file).unwrap_or(0);
         let mut edac = Self::default();
         for (number, controller) in &controllers {
-            // `ce_count` covers the DIMMs; errors that could not be placed are counted apart.
-            edac.corrected += count(controller, "ce_count") + count(controller, "ce_noinfo_count");
-            edac.uncorrected += count(controller, "ue_count") + count(controller, "ue_noinfo_count");
+            // These include the errors that could not be placed on a DIMM.
+            edac.corrected += count(controller, "ce_count");
+            edac.uncorrected += count(controller, "ue_count");
             for (slot, dimm) in [controller.numbered("dimm"), controller.numbered("rank")].concat() {
                 let label = dimm.text("dimm_label").filter(|label| !label.is_empty());
                 edac.dimms.push(EdacDimm {
@@ -41,5 +41,23 @@ impl Edac {
         let had = |index: usize| before.dimms.get(index).map_or(0, |dimm| dimm.errors);
         let worse = self.dimms.iter().enumerate().filter(|(index, dimm)| dimm.errors > had(*index));
         worse.map(|(_, dimm)| dimm.label.as_str()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_without_a_dimm_counts_once() {
+        let root = tempfile::tempdir().unwrap();
+        let controller = root.path().join("sys/devices/system/edac/mc/mc0");
+        std::fs::create_dir_all(controller.join("dimm3")).unwrap();
+        for (file, text) in [("ce_count", "5"), ("ce_noinfo_count", "2"), ("dimm3/dimm_ce_count", "3")] {
+            std::fs::write(controller.join(file), text).unwrap();
+        }
+        let edac = Edac::read(&Tree::new(root.path())).unwrap();
+        assert_eq!((edac.corrected, edac.uncorrected), (5, 0));
+        assert_eq!(edac.dimms_worse_than(&Edac::default()), ["mc0 slot 3"]);
     }
 }

@@ -14,8 +14,6 @@ const TEAM_DRAM_BYTES: usize = 256 << 20;
 /// 16,384 small pages: four times the largest second-level TLB.
 const TLB_BYTES: usize = 64 << 20;
 const MEMORY_TEST_BYTES: usize = 16 << 20;
-/// More would only lengthen the probe and take more cache from the host's work.
-const MOST_L3_BYTES: usize = 8_000_000;
 
 /// One probe at one place. It holds all that a worker process needs to know.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -226,15 +224,16 @@ impl Planner {
             None if level == 3 => team.len(),
             None => self.topology.cpu(cpu).map_or(1, |cpu| cpu.siblings.and(team).len().max(1)),
         };
-        if level < 3 {
+        if level == 2 && !matches!(probe.kind, Kind::Bandwidth(..)) {
+            // A guest's TLB may hold small pages only, and its first level then reaches a few hundred KiB.
+            return Ok((size / 4).min(256 << 10).max(2 * sizes[0].unwrap_or(0)).min(size / 2));
+        } else if level < 3 {
             return Ok(size / 2 / sharers(level));
         }
         // Well beyond L2, yet inside an L3 that is half as large as claimed or shared with other guests.
         let l2 = sizes[1].unwrap_or(0) / sharers(2);
-        Ok(if team.len() == 1 {
-            (size / 4).min(MOST_L3_BYTES).max(l2 * 2)
-        } else {
-            (l2 + size / 2 / sharers(3)).min(4 * l2.max(1 << 19))
-        })
+        let fits = if team.len() == 1 { (size / 4).max(l2 * 2) } else { l2 + size / 2 / sharers(3) };
+        // More would only lengthen the probe and take more cache from the host's work.
+        Ok(fits.min(4 * l2.max(1 << 19)))
     }
 }

@@ -29,14 +29,17 @@ pub fn march<K: Fn(u64) -> u64>(
                 let block = &mut blocks[index];
                 let address = block.as_ptr().addr() as u64;
                 if let Some((words, key)) = &verify {
-                    let (actual, key) = (*block, key(address));
-                    if actual
-                        .iter()
-                        .zip(*words)
-                        .fold(0, |wrong, (actual, word)| wrong | (actual ^ word ^ key))
-                        != 0
-                    {
-                        return Some(Box::new(Wrong { block: index, actual }));
+                    let key = key(address);
+                    // A branch for each line keeps the loads in order. Reordered, they halve the prefetcher's rate.
+                    for line in 0..BLOCK_WORDS / LINE_WORDS {
+                        let [seen, words] = [&*block, words].map(|all| all.as_chunks::<LINE_WORDS>().0[line]);
+                        if seen.iter().zip(words).fold(0, |wrong, (seen, word)| wrong | (seen ^ word ^ key))
+                            != 0
+                        {
+                            let mut actual = *block;
+                            actual.as_chunks_mut().0[line] = seen;
+                            return Some(Box::new(Wrong { block: index, actual }));
+                        }
                     }
                 }
                 if let Some((words, key)) = &write {

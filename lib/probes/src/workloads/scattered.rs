@@ -96,6 +96,8 @@ pub struct Chase {
 impl Chase {
     /// Rings up to this many lines get an untimed lap before each slice, to win the cache back.
     const WARMED_LINES: usize = 16 << 10;
+    /// Up to this many, the lap's loads overlap, since a chase would take milliseconds.
+    const GATHERED_LINES: usize = 256 << 10;
 
     pub fn new(memory: Memory, layout: Layout, writes: bool) -> Result<Self, Failure> {
         let mut route = Route::new(memory, layout, 0)?;
@@ -125,8 +127,15 @@ impl Workload for Chase {
     fn prepare(&mut self, _: usize, steps: u64) {
         self.route.advance(steps);
         self.at = self.route.address(self.route.part.start);
-        if !self.route.flushed && self.route.order.len() <= Self::WARMED_LINES {
-            self.follow(self.route.order.len() as u64);
+        let lines = self.route.order.len();
+        if !self.route.flushed && lines <= Self::WARMED_LINES {
+            self.follow(lines as u64);
+        } else if !self.route.flushed && lines <= Self::GATHERED_LINES {
+            let (behind, ahead) = self.route.order.split_at(self.route.part.start);
+            for piece in ahead.chunks(4 * PIECE).chain(behind.chunks(4 * PIECE)) {
+                kernels::gather(self.route.mapping.words(), piece);
+                pace::breathe();
+            }
         }
     }
 
