@@ -31,6 +31,8 @@ pub enum Error {
     Uplink(#[from] uplink::Error),
     #[error(transparent)]
     Topology(#[from] roofwatch_host::TopologyError),
+    #[error("cannot lower the daemon's priority: {0}; allow it the system call sched_setattr")]
+    Priority(std::io::Error),
     #[error("cannot write {path}: {cause}; give --record a file that this user can write")]
     Record { path: PathBuf, cause: std::io::Error },
 }
@@ -46,6 +48,8 @@ impl Daemon {
     /// Needs a tokio runtime. All that can be wrong with the settings shows here.
     pub fn start(settings: Settings, join_token: Option<String>) -> Result<Self, Error> {
         settings.check()?;
+        // Each worker inherits this, so that even its start holds nobody up.
+        roofwatch_sys::process::give_way().map_err(Error::Priority)?;
         let open = |path: &PathBuf| {
             let file = File::options().create(true).append(true).open(path);
             file.map_err(|cause| Error::Record { path: path.clone(), cause })

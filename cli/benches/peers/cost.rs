@@ -14,7 +14,7 @@ use rustix::process::Signal;
 
 use crate::{
     allowed_cpus,
-    common::{BINARY, Collector, Process, eventually, succeeds},
+    common::{BINARY, Collector, Process, eventually, own_loopback_address, succeeds},
     median, number_after, on_cpu, rounds,
 };
 
@@ -93,28 +93,30 @@ fn throughput(socket: &Path, client_cpu: u32) -> f64 {
 pub fn harm() {
     let [server_cpu, .., client_cpu] = allowed_cpus()[..] else { panic!("this needs two CPUs") };
     roofwatch_sys::affinity::pin(client_cpu).unwrap();
-    let collector = Collector::start(&[]);
-    let socket = collector.folder.path().join("redis.sock");
+    let folder = tempfile::tempdir().unwrap();
+    let socket = folder.path().join("redis.sock");
     let _groups;
     let mut redis = on_cpu(server_cpu, "redis-server");
     let mut redis = Process::spawn(redis.args(["--port", "0", "--save", "", "--unixsocket"]).arg(&socket));
     redis.wait_for_log("to accept connections");
     let mut daemon = on_cpu(server_cpu, BINARY);
-    daemon.args(collector.daemon("rival").get_args()).args(["--budget", "100", "--interval", "300ms"]);
+    // No collector runs, since it would hold up the client. The reports go to the spool.
+    daemon.args(["daemon", "--collector", &format!("http://{}:7420", own_loopback_address())]);
+    daemon.args(["--budget", "100", "--interval", "300ms", "--data"]).arg(folder.path());
     let daemon = Process::spawn(&mut daemon);
     _groups = [Cgroup::holding("redis", &redis), Cgroup::holding("daemon", &daemon)];
     let children = format!("/proc/{0}/task/{0}/children", daemon.id());
     let has_worker = || !fs::read(&children).unwrap().is_empty();
     let (mut alone, mut probed, mut losses) = (Vec::new(), Vec::new(), Vec::new());
-    for _ in 0..2 * rounds() {
-        probed.extend((0..3).flat_map(|_| open_loop(&socket, has_worker)));
+    for _ in 0..rounds() {
+        probed.extend((0..4).flat_map(|_| open_loop(&socket, has_worker)));
         let (start, before) = (Instant::now(), cpu_seconds(&daemon));
         let beside = throughput(&socket, client_cpu);
         eventually("no probe runs", || (!has_worker()).then_some(()));
         daemon.signal(Signal::STOP);
         let share = (cpu_seconds(&daemon) - before) / start.elapsed().as_secs_f64();
         losses.push((1.0 - beside / throughput(&socket, client_cpu), share));
-        alone.extend(open_loop(&socket, || !has_worker()));
+        alone.extend((0..2).flat_map(|_| open_loop(&socket, || !has_worker())));
         daemon.signal(Signal::CONT);
     }
     for (name, latencies) in [("alone", &mut alone), ("while a probe runs", &mut probed)] {

@@ -17,6 +17,7 @@ use crate::{
 pub const SLICE: Duration = Duration::from_micros(100);
 /// The rate that is kept. Interference only ever slows a slice, and the very best may be luck.
 pub const KEPT_QUANTILE: f64 = 0.9;
+const SHORTEST_TIMED: f64 = 2e-6;
 /// About 10 µs of dependent additions.
 const CLOCK_ROUNDS: u64 = 256;
 /// Each kernel gets this many slices before any is dropped from the race.
@@ -95,7 +96,8 @@ impl Slicer {
         length: Duration,
     ) -> Result<(), Failure> {
         workload.check(self.kernel, self.units).map_err(Failure::WrongAnswer)?;
-        self.pace = (self.units as f64 / slice.seconds).max(self.pace * 0.9);
+        // Without the floor, a first slice that is shorter than the clock's step would make the next last for milliseconds.
+        self.pace = (self.units as f64 / slice.seconds.max(SHORTEST_TIMED)).max(self.pace * 0.9);
         self.units = ((self.pace * length.as_secs_f64()) as u64).clamp(1, workload.most_units());
         Ok(())
     }
@@ -153,4 +155,18 @@ pub fn best_rate(workload: &mut dyn Workload, slices: usize) -> Result<Rate, Fai
     let best =
         runners.into_iter().filter_map(Runner::rate).max_by(|a, b| a.per_second.total_cmp(&b.per_second));
     best.ok_or_else(|| Failure::Unavailable("this CPU lacks the instructions".into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::workloads::Counted;
+
+    #[test]
+    fn a_slice_too_short_to_time_grows_in_steps() {
+        let (mut workload, mut slicer) = (Counted::cycles(), Slicer { kernel: 0, units: 1, pace: 0.0 });
+        let slice = Slice { seconds: 1e-9, ..slicer.run(&mut workload) };
+        slicer.finish(&mut workload, slice, SLICE).unwrap();
+        assert!((10..=50).contains(&slicer.units), "{}", slicer.units);
+    }
 }

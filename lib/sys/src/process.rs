@@ -10,15 +10,35 @@ use crate::check;
 pub fn step_back() -> io::Result<()> {
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     rustix::process::setpriority_process(None, 19)?;
-    // A batch task never preempts another when it wakes, whichever cgroup that one is in.
-    let no_priority: libc::c_int = 0;
-    // SAFETY: the kernel's `sched_param` is this one integer.
-    check(unsafe {
-        libc::syscall(libc::SYS_sched_setscheduler, 0, libc::SCHED_BATCH, &raw const no_priority)
-    })?;
+    give_way()?;
     // The default slack of 50 µs would triple each nap between slices.
     rustix::thread::set_current_timer_slack(NonZeroU64::new(1))?;
     volunteer_for_oom_kill()
+}
+
+/// Lets any task that wakes take the CPU from this thread, and from what it starts later, across cgroups.
+///
+/// A batch task preempts nobody. And since Linux 6.12, a task with a shorter slice preempts one with a longer.
+pub fn give_way() -> io::Result<()> {
+    let attributes = libc::sched_attr {
+        size: size_of::<libc::sched_attr>() as u32,
+        sched_policy: libc::SCHED_BATCH as u32,
+        sched_flags: 0,
+        sched_nice: rustix::process::getpriority_process(None)?,
+        sched_priority: 0,
+        // Ordinary tasks get at most 3 ms.
+        sched_runtime: 10_000_000,
+        sched_deadline: 0,
+        sched_period: 0,
+    };
+    // SAFETY: both calls only read their arguments.
+    unsafe {
+        // A thread that was started as SCHED_IDLE already gives way to all, and may not leave that policy.
+        if libc::syscall(libc::SYS_sched_getscheduler, 0) != libc::c_long::from(libc::SCHED_IDLE) {
+            check(libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0))?;
+        }
+    }
+    Ok(())
 }
 
 pub fn volunteer_for_oom_kill() -> io::Result<()> {
