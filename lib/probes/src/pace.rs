@@ -9,7 +9,8 @@ use std::{
 /// Priority does not reach across cgroups, and there a waking server would wait for the next scheduler
 /// tick. A sleep hands the CPU over at once.
 const RUN_BETWEEN_NAPS: Duration = Duration::from_micros(80);
-const NAP: Duration = Duration::from_micros(10);
+/// In a guest, setting the timer takes over 10 µs. A nap that has ended by then hands nothing over.
+const NAP: Duration = Duration::from_micros(40);
 
 static GENTLE: AtomicBool = AtomicBool::new(false);
 

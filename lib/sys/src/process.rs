@@ -11,7 +11,7 @@ pub fn step_back() -> io::Result<()> {
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     rustix::process::setpriority_process(None, 19)?;
     give_way()?;
-    // The default slack of 50 µs would triple each nap between slices.
+    // The default slack of 50 µs would double each nap between slices.
     rustix::thread::set_current_timer_slack(NonZeroU64::new(1))?;
     volunteer_for_oom_kill()
 }
