@@ -3,6 +3,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let descriptors = protox::compile(["roofwatch.proto"], ["."])?;
     // Sorted maps give equal facts equal bytes, which is how the store tells that nothing changed.
     tonic_prost_build::configure()
+        .codec_path("crate::buffers::SmallCodec")
         .btree_map(".")
         .bytes(".")
         .build_transport(false)

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use prost::Message;
-use roofwatch_model::Report;
+use prost::{Message, bytes::Bytes};
+use roofwatch_model::{Facts, Report};
 use roofwatch_proto::{from_millis, v1};
 
 use crate::{
@@ -21,8 +21,12 @@ impl Stored {
         self.0.int(0)
     }
 
+    pub fn values(&self) -> Result<Vec<Value>, Error> {
+        pack::unpack_report(self.0.blob(4))
+    }
+
     pub fn visit(&self, listing: &Listing, mut take: impl FnMut(&Series, i64, Value)) -> Result<(), Error> {
-        for value in pack::unpack_report(self.0.blob(4))? {
+        for value in self.values()? {
             listing.get(value.series).inspect(|series| take(series, self.time(), value));
         }
         Ok(())
@@ -86,9 +90,38 @@ pub fn visit(
     }
 }
 
+/// `v1::Context` with its texts left in the buffer.
+#[derive(Message)]
+struct ContextView {
+    #[prost(message, repeated, tag = "1")]
+    facts: Vec<Pair>,
+    #[prost(message, repeated, tag = "2")]
+    labels: Vec<Pair>,
+}
+
+#[derive(Message)]
+struct Pair {
+    #[prost(bytes = "bytes", tag = "1")]
+    name: Bytes,
+    #[prost(bytes = "bytes", tag = "2")]
+    value: Bytes,
+}
+
+/// Hosts mostly have facts of the same names, so the last host's map is kept, with its memory.
+fn overwrite(map: &mut Facts, pairs: &[Pair]) {
+    let text = |bytes: &Bytes| String::from_utf8_lossy(bytes).into_owned();
+    if !map.keys().map(String::as_bytes).eq(pairs.iter().map(|pair| &pair.name[..])) {
+        *map = pairs.iter().map(|pair| (text(&pair.name), text(&pair.value))).collect();
+        return;
+    }
+    for (value, pair) in map.values_mut().zip(pairs).filter(|(value, pair)| value.as_bytes() != pair.value) {
+        *value = text(&pair.value);
+    }
+}
+
 pub fn note<M: Message + Default>(sql: &mut dyn Sql, host: i64, digest: i64) -> Result<M, Error> {
     let row = sql.first("SELECT body FROM notes WHERE host = $1 AND digest = $2", params![host, digest])?;
-    row.map_or(Ok(M::default()), |row| M::decode(row.blob(0)).map_err(Error::damaged))
+    row.map_or(Ok(M::default()), |mut row| M::decode(Bytes::from(row.take_blob(0))).map_err(Error::damaged))
 }
 
 /// Rebuilds one host's reports in place, since most share their facts with the one before.
@@ -104,6 +137,10 @@ impl Rebuilder {
         Self { host, context: None, missing: None, report: Report::default() }
     }
 
+    pub fn turn_to(&mut self, host: i64) {
+        (self.host, self.context, self.missing) = (host, None, None);
+    }
+
     pub fn rebuild(
         &mut self,
         sql: &mut dyn Sql,
@@ -112,8 +149,9 @@ impl Rebuilder {
     ) -> Result<&Report, Error> {
         let (context, missing) = (stored.0.int(1), stored.0.int(2));
         if self.context.replace(context) != Some(context) {
-            v1::Context { facts: self.report.facts, labels: self.report.labels } =
-                note(sql, self.host, context)?;
+            let context: ContextView = note(sql, self.host, context)?;
+            overwrite(&mut self.report.facts, &context.facts);
+            overwrite(&mut self.report.labels, &context.labels);
         }
         if self.missing.replace(missing) != Some(missing) {
             self.report.missing = note::<v1::MissingList>(sql, self.host, missing)?.to_model();

@@ -38,8 +38,10 @@ use crate::{Complaint, Shared, admin, guard, ingest, query, session};
 
 /// A connection that has not shown a secret by then is closed.
 const STRANGER_TIME: Duration = Duration::from_secs(30);
-/// What an upload may hold in memory while it waits for its turn. It is HTTP/2's least.
-const WINDOW_BYTES: u32 = 65_535;
+/// What an upload may hold in memory while it waits for its turn. A single report fits.
+const STREAM_WINDOW_BYTES: u32 = 24 << 10;
+/// HTTP/2's least.
+const CONNECTION_WINDOW_BYTES: u32 = 65_535;
 const SMALL_MESSAGE_BYTES: usize = 16 << 10;
 /// Descriptors that connections leave to the store and the notifiers.
 const SPARE_DESCRIPTORS: u64 = 128;
@@ -94,8 +96,8 @@ pub async fn serve(shared: Arc<Shared>, listener: TcpListener, tls: Option<TlsAc
         .timer(TokioTimer::new())
         .keep_alive_interval(QUIET)
         .keep_alive_timeout(PING_TIMEOUT)
-        .initial_stream_window_size(WINDOW_BYTES)
-        .initial_connection_window_size(WINDOW_BYTES)
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .max_concurrent_streams(16);
     let most = raise_descriptor_limit()
         .saturating_sub(SPARE_DESCRIPTORS)

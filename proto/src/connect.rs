@@ -17,7 +17,7 @@ use tonic::{
     transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Uri},
 };
 
-use crate::secret::Pin;
+use crate::{buffers::ShortFrames, secret::Pin};
 
 pub const DEFAULT_PORT: u16 = 7420;
 /// The name in every certificate of a collector's own authority. The authority signs nothing else,
@@ -40,7 +40,7 @@ pub enum Error {
     #[error("{0} is not on loopback, where a collector always uses TLS; write https://")]
     Plain(String),
     #[error(
-        "{0} needs a token, which also tells the right collector; the collector keeps them in its data folder"
+        "{0} needs a token from the collector's data folder; give a daemon --join-token-file, and other commands --token-file"
     )]
     NoTrust(String),
     #[error("cannot read certificates from {path}: {cause}; give a PEM file")]
@@ -49,7 +49,7 @@ pub enum Error {
     Tls(String),
 }
 
-pub type Transport = InterceptedService<Channel, Bearer>;
+pub type Transport = InterceptedService<ShortFrames, Bearer>;
 
 /// Adds a secret to each call.
 #[derive(Clone)]
@@ -69,7 +69,7 @@ pub fn with_secret(channel: Channel, secret: Option<&str>) -> Transport {
     if let Some(value) = &mut value {
         value.set_sensitive(true);
     }
-    InterceptedService::new(channel, Bearer(value))
+    InterceptedService::new(ShortFrames(channel), Bearer(value))
 }
 
 /// `host` is as in a URL, where an IPv6 address has brackets.

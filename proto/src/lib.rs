@@ -1,5 +1,6 @@
 //! The wire protocol between daemon, collector and command line.
 
+mod buffers;
 pub mod connect;
 mod convert;
 pub mod limits;

@@ -16,6 +16,7 @@ use std::{
 };
 
 use common::{Collector, Process, succeeds, within};
+use prometheus::Cores;
 use roofwatch_model::stats;
 use serde_json::Value;
 
@@ -76,7 +77,7 @@ fn send_backlog(collector: &Collector, args: &[&str]) -> (f64, f64) {
 
 /// Alternates the two receivers. Both first see each core once, so that no series is new.
 fn ingest() {
-    let (hosts, warm_up, timed) = (50, 200, 1000);
+    let (hosts, warm_up, timed) = (25, 200, 1000);
     let mut ratios = Vec::new();
     for _ in 0..3 {
         let collector = Collector::start(&["--tls"]);
@@ -89,14 +90,18 @@ fn ingest() {
         let (values, seconds) = send(timed);
         let ours = values / (cpu_seconds(&collector.process) - before);
         drop(collector);
-        let theirs = prometheus::values_per_cpu_second(hosts, warm_up, timed);
+        let [kept, dropped] = [Cores::Kept, Cores::Dropped]
+            .map(|cores| prometheus::values_per_cpu_second(hosts, warm_up, timed, cores));
         println!(
-            "ingest: {:.0} values/s; per CPU-second {ours:.0}, and Prometheus {theirs:.0}",
+            "ingest: {:.0} values/s; per CPU-second {ours:.0}, Prometheus {kept:.0}, and {dropped:.0} without cores",
             values / seconds
         );
-        ratios.push(ours / theirs);
+        ratios.push([ours / kept, ours / dropped]);
     }
-    println!("ingest: {:.2} times Prometheus per CPU-second", stats::median(&mut ratios).unwrap());
+    let median = |column: usize| {
+        stats::median(&mut ratios.iter().map(|ratios| ratios[column]).collect::<Vec<_>>()).unwrap()
+    };
+    println!("ingest: {:.2} times Prometheus per CPU-second, and {:.2} without cores", median(0), median(1));
 }
 
 fn filled_store() -> PathBuf {
@@ -141,6 +146,8 @@ fn fleet() {
             cpu_seconds(&collector.process)
         );
     };
+    wait("a tenth of the backlogs are durable", &|| number(&store, &current) > FLEET / 10);
+    time_queries(&collector, "in the flood", &QUERIES[..4]);
     wait("the backlogs are durable", &|| number(&store, &current) == FLEET);
     wait("they are judged and rolled up", &|| is_settled(&collector, FLEET / 60));
 
@@ -149,34 +156,41 @@ fn fleet() {
     let share = (cpu_seconds(&collector.process) - before) / STEADY.as_secs_f64();
     let connected = number(&store, "SELECT COUNT(*) FROM hosts WHERE collector <> 0");
     println!("fleet: {connected} connected hosts take {:.1}% of a core", 100.0 * share);
-    time_queries(&collector);
+    time_queries(&collector, "afterwards", &QUERIES);
     let [resident, peak] = ["VmRSS:", "VmHWM:"].map(|field| memory_mib(&collector.process, field));
     println!("fleet: {resident} MiB resident, {peak} MiB at most");
     let (stopping, alerts) = (Instant::now(), number(&store, "SELECT COUNT(*) FROM alerts"));
+    let notified =
+        number(&store, "SELECT COUNT(*) FROM alerts WHERE CAST(document AS TEXT) ->> 'severity' <> 'info'");
     collector.process.terminate();
     let state = number(&store, "SELECT SUM(length(state)) FROM detector_state") >> 20;
     println!(
-        "fleet: a stop saves {state} MiB of state in {:.1} s; {alerts} alerts",
+        "fleet: a stop saves {state} MiB of state in {:.1} s; {alerts} alerts, {notified} above info",
         stopping.elapsed().as_secs_f64()
     );
 }
 
+const QUERIES: [&str; 6] = [
+    "hosts",
+    "roofline HOST",
+    "alerts",
+    "history HOST flops.f64.peak --since 14d",
+    "history HOST flops.f64.peak --since 14d --raw --json",
+    "hosts --json",
+];
+
 /// Each is a whole command: its start, TLS, the answer and the printing.
-fn time_queries(collector: &Collector) {
-    let history = ["history", "HOST", "flops.f64.peak", "--since", "14d"];
-    let raw = [&history[..], &["--raw", "--json"]].concat();
-    for query in [&["hosts"][..], &["hosts", "--json"], &["roofline", "HOST"], &["alerts"], &history, &raw] {
+fn time_queries(collector: &Collector, when: &str, queries: &[&str]) {
+    for query in queries {
         let time = |number: u32| {
             let host = format!("load-{:05}", number * 5);
             let mut command = collector.command(&[]);
-            command
-                .args(query.iter().map(|&arg| if arg == "HOST" { &host } else { arg }))
-                .stdout(Stdio::null());
+            command.args(query.replace("HOST", &host).split(' ')).stdout(Stdio::null());
             let began = Instant::now();
             assert!(command.status().unwrap().success());
             began.elapsed().as_secs_f64() * 1000.0
         };
         let mut times: Vec<_> = (0..40).map(time).collect();
-        println!("fleet: p95 {:.0} ms for {}", stats::quantile(&mut times, 0.95).unwrap(), query.join(" "));
+        println!("fleet: p95 {:.0} ms {when} for {query}", stats::quantile(&mut times, 0.95).unwrap());
     }
 }

@@ -14,6 +14,7 @@ use std::{
 use jiff::Timestamp;
 use prost::Message;
 use roofwatch_daemon::load::MadeUpHost;
+use roofwatch_model::Place;
 use roofwatch_proto::{decode_upload, limits, v1};
 
 use crate::{
@@ -51,15 +52,27 @@ struct Sample {
     time_ms: i64,
 }
 
+/// Whether a single core's value keeps the core's number. Without it there are a hundredth as many
+/// series, and nothing can tell which core is slow.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cores {
+    Kept,
+    Dropped,
+}
+
 /// The samples of one series are sent together, which is the cheapest form for the receiver.
-fn request(host: &mut MadeUpHost, sequences: &[u64], start_ms: i64) -> Vec<u8> {
+fn request(host: &mut MadeUpHost, sequences: &[u64], start_ms: i64, cores: Cores) -> Vec<u8> {
     let entries =
         sequences.iter().map(|&sequence| host.entry(sequence, start_ms + 1000 * sequence as i64)).collect();
     let mut grouped = BTreeMap::<_, Vec<Sample>>::new();
     for report in decode_upload(&v1::Upload { entries, ..Default::default() }).unwrap() {
         for m in report.measurements {
             let sample = Sample { value: m.value, time_ms: report.time.as_millisecond() };
-            grouped.entry((m.metric, m.place)).or_default().push(sample);
+            let is_dropped = cores == Cores::Dropped && matches!(m.place, Place::Core(_));
+            grouped
+                .entry((m.metric, if is_dropped { Place::Core(0) } else { m.place }))
+                .or_default()
+                .push(sample);
         }
     }
     let series = grouped.into_iter().map(|((metric, place), samples)| {
@@ -84,7 +97,7 @@ fn post(address: &str, body: &[u8]) {
     assert!(answer.starts_with("HTTP/1.0 204"), "{answer}");
 }
 
-pub fn values_per_cpu_second(hosts: u32, warm_up: u64, timed: u64) -> f64 {
+pub fn values_per_cpu_second(hosts: u32, warm_up: u64, timed: u64, cores: Cores) -> f64 {
     let (folder, address) = (tempfile::tempdir().unwrap(), format!("{}:19090", own_loopback_address()));
     let flags =
         ["--config.file=/dev/null", "--web.enable-remote-write-receiver", "--web.listen-address", &address];
@@ -98,7 +111,7 @@ pub fn values_per_cpu_second(hosts: u32, warm_up: u64, timed: u64) -> f64 {
     let start_ms = Timestamp::now().as_millisecond() - 1000 * (warm_up + timed) as i64;
     let mut send = |sequences: Vec<u64>| {
         for batch in sequences.chunks(per_upload) {
-            hosts.iter_mut().for_each(|host| post(&address, &request(host, batch, start_ms)));
+            hosts.iter_mut().for_each(|host| post(&address, &request(host, batch, start_ms, cores)));
         }
         cpu_seconds(&server)
     };

@@ -96,8 +96,13 @@ impl Client {
             Code::Unimplemented => {
                 anyhow!("{} does not know this request; is it an older roofwatch?", self.address)
             }
-            _ if std::error::Error::source(&status).is_some() => unreachable(&self.address, &status),
-            _ => anyhow!(explain(&status)),
+            _ if std::error::Error::source(&status).is_none() => anyhow!(explain(&status)),
+            _ if self.address.uses_tls() => unreachable(&self.address, &status),
+            _ => anyhow!(
+                "{} broke off: {}; if that collector uses TLS, write https:// and give --token-file",
+                self.address,
+                explain(&status)
+            ),
         })
     }
 

@@ -1,12 +1,18 @@
 //! `roofwatch export`.
 
-use std::{borrow::Cow, collections::HashMap, io};
+use std::{
+    borrow::Cow,
+    collections::HashMap,
+    io::{self, Write},
+};
 
 use anyhow::Result;
 use roofwatch_model::{Measurement, Name, Place, alert::HostStatus, metric};
 use roofwatch_proto::v1;
+use serde::Serialize;
 
-use super::{CollectorArgs, span::Span};
+use super::{CollectorArgs, client::Client, span::Span};
+use crate::output::Format;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,6 +23,8 @@ pub struct Args {
     metric: Vec<String>,
     #[command(flatten)]
     span: Span,
+    #[command(flatten)]
+    format: Format,
     #[command(flatten)]
     collector: CollectorArgs,
 }
@@ -51,38 +59,75 @@ fn plain(error: csv::Error) -> anyhow::Error {
     }
 }
 
-pub fn run(args: Args) -> Result<()> {
-    let client = args.collector.connect()?;
-    let listed =
-        client.hosts(v1::HostsRequest { with_context: false, with_retired: !args.hosts.is_empty() })?;
-    let class =
-        |host: &v1::Host| serde_json::from_slice::<HostStatus>(&host.status).unwrap_or_default().class;
-    let classes: HashMap<_, _> = listed.iter().map(|host| (&host.name, class(host))).collect();
-    let hosts: Vec<_> = if args.hosts.is_empty() {
-        listed.iter().map(|host| &host.name).collect()
-    } else {
-        args.hosts.iter().collect()
-    };
-    // The collector words the error for a wrong name, before anything is written.
-    for unknown in hosts.iter().filter(|host| !classes.contains_key(*host)) {
-        client.reports(unknown, (None, None), Some(1), |_| Ok(()))?;
+#[derive(Serialize)]
+struct Row<'a> {
+    time: &'a str,
+    host: &'a str,
+    class: &'a str,
+    metric: &'a str,
+    value: f64,
+}
+
+impl Args {
+    /// Each host with its class. The collector words the error for a wrong name.
+    fn choose(&self, client: &Client) -> Result<Vec<(String, String)>> {
+        let listed =
+            client.hosts(v1::HostsRequest { with_context: false, with_retired: !self.hosts.is_empty() })?;
+        for unknown in self.hosts.iter().filter(|&name| listed.iter().all(|host| host.name != *name)) {
+            client.reports(unknown, (None, None), Some(1), |_| Ok(()))?;
+        }
+        for (metric, host) in self.metric.iter().zip(listed.iter().take(1).cycle()) {
+            let (host, metric) = (host.name.clone(), metric.clone());
+            client.history(v1::HistoryRequest { host, metric, to_ms: 1, ..Default::default() })?;
+        }
+        let class = |status: &[u8]| serde_json::from_slice::<HostStatus>(status).unwrap_or_default().class;
+        let chosen =
+            listed.into_iter().filter(|host| self.hosts.is_empty() || self.hosts.contains(&host.name));
+        Ok(chosen.map(|host| (host.name, class(&host.status))).collect())
     }
-    let wanted = |m: &&Measurement| match &args.metric[..] {
-        [] => !metric::is_observation(&m.metric),
-        names => names.iter().any(|name| m.metric == name),
-    };
-    let (mut csv, mut names) = (csv::Writer::from_writer(io::stdout().lock()), SeriesNames::default());
-    csv.write_record(["time", "host", "class", "metric", "value"]).map_err(plain)?;
-    for host in hosts {
-        let class = inert(classes.get(host).map_or("", |class| class));
-        client.reports(host, (Some(args.span.since), args.span.until), None, |report| {
-            let time = report.time.to_string();
-            report.measurements.iter().filter(wanted).try_for_each(|m| {
-                let value = format!("{:e}", m.value);
-                csv.write_record([&time[..], &inert(host), &class, &inert(&names.name(m)), &value])
-                    .map_err(plain)
+
+    fn visit(
+        &self,
+        client: &Client,
+        hosts: &[(String, String)],
+        mut take: impl FnMut(Row) -> Result<()>,
+    ) -> Result<()> {
+        let wanted = |m: &&Measurement| match &self.metric[..] {
+            [] => !metric::is_observation(&m.metric),
+            names => names.iter().any(|name| m.metric == name),
+        };
+        let mut names = SeriesNames::default();
+        hosts.iter().try_for_each(|(host, class)| {
+            client.reports(host, (Some(self.span.since), self.span.until), None, |report| {
+                let time = &report.time.to_string();
+                let mut measurements = report.measurements.iter().filter(wanted);
+                measurements
+                    .try_for_each(|m| take(Row { time, host, class, metric: &names.name(m), value: m.value }))
             })
-        })?;
+        })
     }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    args.span.check()?;
+    let client = args.collector.connect()?;
+    let hosts = args.choose(&client)?;
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    if args.format.json {
+        // Row by row, since an export may be larger than memory.
+        let mut separator = "\n";
+        write!(out, "[")?;
+        args.visit(&client, &hosts, |row| {
+            Ok(write!(out, "{}{}", std::mem::replace(&mut separator, ",\n"), serde_json::to_string(&row)?)?)
+        })?;
+        writeln!(out, "\n]")?;
+        return Ok(out.flush()?);
+    }
+    let mut csv = csv::Writer::from_writer(out);
+    csv.write_record(["time", "host", "class", "metric", "value"]).map_err(plain)?;
+    args.visit(&client, &hosts, |Row { time, host, class, metric, value }| {
+        csv.write_record([time, &inert(host), &inert(class), &inert(metric), &format!("{value:e}")])
+            .map_err(plain)
+    })?;
     Ok(csv.flush()?)
 }

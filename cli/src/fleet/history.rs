@@ -14,6 +14,7 @@ use crate::output::Format;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// As `roofwatch hosts` lists it
     host: String,
     /// Such as flops.f64.peak
     metric: String,
@@ -105,6 +106,7 @@ fn as_text(points: &[Point]) -> String {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    args.span.check()?;
     let resolution = match (args.raw, args.hourly) {
         (true, _) => Resolution::Raw,
         (_, true) => Resolution::Hourly,

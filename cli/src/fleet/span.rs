@@ -1,6 +1,6 @@
 //! A span of time, as it is typed.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
 
 #[derive(clap::Args)]
@@ -11,6 +11,16 @@ pub struct Span {
     /// Up to this time, or to so long ago [default: now]
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub until: Option<Timestamp>,
+}
+
+impl Span {
+    pub fn check(&self) -> Result<()> {
+        ensure!(
+            self.until.is_none_or(|until| self.since < until),
+            "--until must be later than --since, which is 24h by default"
+        );
+        Ok(())
+    }
 }
 
 /// A time without a zone is UTC.

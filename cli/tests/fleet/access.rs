@@ -99,6 +99,11 @@ fn secrets_stay_in_private_files_and_go_only_to_the_pinned_collector() {
             assert_eq!(file.metadata().unwrap().permissions().mode() & 0o077, 0, "{file:?}");
         }
     }
+    let saved_on_windows = collector.folder.path().join("reader.token");
+    fs::write(&saved_on_windows, format!("\u{feff}{}\r\n", collector.token("reader").unwrap())).unwrap();
+    succeeds(collector.command(&["hosts", "--token-file"]).arg(saved_on_windows));
+    let plain = collector.url.replace("https", "http");
+    assert!(refuses(&mut collector.command(&["hosts", "--collector", &plain])).contains("uses TLS"));
     let log = collector.process.log();
     assert!(log.contains("--join-token-file") && !log.contains("rw1."), "{log}");
     assert!(

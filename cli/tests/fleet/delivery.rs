@@ -5,7 +5,7 @@ use std::fs;
 use jiff::{SignedDuration, Timestamp};
 use prost::Message;
 use roofwatch_daemon::uplink::Config;
-use roofwatch_model::{Measurement, Place, Report, metric};
+use roofwatch_model::{Measurement, Missing, Place, Report, metric};
 use roofwatch_proto::{encode_report, limits, v1};
 use serde_json::Value;
 use tonic::Code;
@@ -32,8 +32,10 @@ fn time_of(point: &Value) -> Timestamp {
 fn reports_become_a_roofline_and_a_history(store: &Store) {
     let collector = store.collector(&[]);
     let host = Host::named(&collector, "web-1");
-    host.send(report(1));
-    let entry = collector.wait_for_reports("web-1", 1);
+    let missing = vec![Missing::unavailable("bandwidth.dram.remote", "one NUMA node")];
+    host.send(Report { missing, ..report(1) });
+    host.send(report(5));
+    let entry = collector.wait_for_reports("web-1", 2);
     assert_eq!((&entry["lost_reports"], &entry["state"]), (&0.into(), &"connected".into()));
     let roofline = collector.query(&["roofline", "web-1"]);
     assert_eq!(["peak", "bandwidth", "ridge"].map(|key| roofline[key].as_f64().unwrap()), [4e11, 5e10, 8.0]);
@@ -45,6 +47,10 @@ fn reports_become_a_roofline_and_a_history(store: &Store) {
     assert_eq!(
         (&core["at"], core["value"].as_f64(), core["per_cycle"].as_f64()),
         (&"cpu1".into(), Some(1e11), Some(32.0))
+    );
+    assert!(
+        refuses(&mut collector.command(&["history", "web-1", "bandwidth.dram.remote"]))
+            .contains("one NUMA node")
     );
     assert!(refuses(&mut collector.command(&["roofline", "web-2"])).contains("did you mean web-1?"));
     assert!(

@@ -103,6 +103,13 @@ fn detect_reads_an_export(store: &Store) {
         (Some("time,host,class,metric,value"), 1 + 3 * 290)
     );
     assert!(csv.contains(",\"'=web,\"\"1\"\"\","), "a name is no formula");
+    let rows = list(collector.query(&["export", "--metric", metric::DRAM_READ]));
+    assert_eq!((rows.len(), &rows[0]["host"], &rows[0]["value"]), (290, &"=web,\"1\"".into(), &5e10.into()));
+    for (wrong, named) in
+        [(&["--metric", "load.cp"][..], "load.cpu?"), (&["db"], "no host"), (&["--until", "2d"], "--since")]
+    {
+        assert!(refuses(collector.command(&["export"]).args(wrong)).contains(named));
+    }
     let file = collector.folder.path().join("export.csv");
     fs::write(&file, csv).unwrap();
     let found = succeeds(roofwatch(&["detect", "--csv"]).arg(file));

@@ -65,7 +65,7 @@ impl v1::ingest_server::Ingest for Service {
         if upload.entries.iter().any(|entry| entry.sequence > HIGHEST_SEQUENCE) {
             return Err(Status::invalid_argument("a sequence number is above 2^53"));
         }
-        let mut parser = Parser::new(&self.0, session.host);
+        let mut parser = Parser::new(&self.0, session);
         let mut entries = Vec::with_capacity(upload.entries.len());
         for entry in upload.entries {
             entries.push((entry.sequence as i64, parser.parse(entry).await?));

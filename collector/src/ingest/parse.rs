@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
 };
 
 use prost::{Message, bytes::Bytes};
@@ -16,6 +16,7 @@ use crate::{
     Shared,
     dictionary::{Coder, NEW_SERIES_PER_HOST},
     locked, pack,
+    session::Session,
 };
 
 const CACHE_BYTES: usize = 16 << 20;
@@ -78,7 +79,7 @@ impl<E: Into<Refusal>> From<E> for Failure {
 /// Remembers the parts that later entries may leave out.
 pub struct Parser<'a> {
     shared: &'a Arc<Shared>,
-    host: i64,
+    session: &'a Session,
     layout: Bytes,
     coders: Option<Arc<[Coder]>>,
     context: Result<Note, Refusal>,
@@ -86,10 +87,10 @@ pub struct Parser<'a> {
 }
 
 impl<'a> Parser<'a> {
-    pub fn new(shared: &'a Arc<Shared>, host: i64) -> Self {
+    pub fn new(shared: &'a Arc<Shared>, session: &'a Session) -> Self {
         Self {
             shared,
-            host,
+            session,
             layout: Bytes::new(),
             coders: None,
             context: Ok(Note::default()),
@@ -102,16 +103,26 @@ impl<'a> Parser<'a> {
             (self.coders, self.layout) = (self.shared.layouts.get(&layout), layout);
         }
         if let Some(body) = entry.context {
-            self.context = note(body, "bytes of facts and labels", v1::Context::check);
+            self.context = note(body, "bytes of facts and labels").and_then(|note| self.check_context(note));
         }
         if let Some(body) = entry.missing {
-            self.missing = note(body, "bytes of missing values", |_: &v1::MissingList| Ok(()));
+            self.missing = note(body, "bytes of missing values")
+                .and_then(|note| Ok(v1::MissingList::decode(&note.body[..]).map(|_| note)?));
         }
         match self.pack(entry.time_ms, &entry.body).await {
             Ok(parsed) => Ok(Ok(parsed)),
             Err(Failure::Refused(refusal)) => Ok(Err(refusal)),
             Err(Failure::Store(status)) => Err(status),
         }
+    }
+
+    /// A host's facts seldom change, and decoding them costs more than all of a report's values.
+    fn check_context(&self, note: Note) -> Result<Note, Refusal> {
+        if self.session.checked_context.load(Relaxed) != note.digest {
+            v1::Context::decode(&note.body[..])?.check()?;
+            self.session.checked_context.store(note.digest, Relaxed);
+        }
+        Ok(note)
     }
 
     async fn pack(&mut self, time_ms: i64, body: &[u8]) -> Result<Parsed, Failure> {
@@ -146,7 +157,7 @@ impl<'a> Parser<'a> {
         body.check(layout.series.len())?;
         let mut coders = self.shared.dictionary.cached().coders(&layout);
         if coders.is_none() {
-            let (shared, host, body) = (self.shared.clone(), self.host, body.clone());
+            let (shared, host, body) = (self.shared.clone(), self.session.host, body.clone());
             let register =
                 self.shared.store.call(move |store| shared.dictionary.register(store, host, &layout, &body));
             coders = register.await.map_err(|error| Failure::Store(error.into()))?;
@@ -159,12 +170,7 @@ impl<'a> Parser<'a> {
     }
 }
 
-fn note<M: Message + Default>(
-    body: Bytes,
-    what: &str,
-    check: fn(&M) -> Result<(), Refusal>,
-) -> Result<Note, Refusal> {
+fn note(body: Bytes, what: &str) -> Result<Note, Refusal> {
     limits::at_most(body.len(), limits::NOTE_BYTES, what)?;
-    check(&M::decode(&body[..])?)?;
     Ok(Note { digest: if body.is_empty() { 0 } else { secret::short_digest(&body) as i64 }, body })
 }

@@ -78,6 +78,7 @@ struct Judge<'a> {
     engine: Engine,
     verdicts: Verdicts,
     janitor: Janitor,
+    rebuilder: Rebuilder,
     /// Whether it has caught up with the store since it was restored.
     replayed: bool,
     ticked: Option<Instant>,
@@ -101,6 +102,7 @@ impl<'a> Judge<'a> {
             engine,
             verdicts,
             janitor,
+            rebuilder: Rebuilder::new(0),
             replayed: false,
             ticked: None,
             checkpointed,
@@ -200,11 +202,11 @@ impl<'a> Judge<'a> {
         if name.is_empty() {
             return Ok(());
         }
-        let mut rebuilder = Rebuilder::new(host);
+        self.rebuilder.turn_to(host);
         // It rises with each report of a host, and is the same in a replay and in a restored backup.
         let cursors = ((arrival.int(5) as u64) << 16) + 1..;
         for (cursor, stored) in cursors.zip(&stored) {
-            let report = rebuilder.rebuild(sql, listing, stored)?;
+            let report = self.rebuilder.rebuild(sql, listing, stored)?;
             self.engine.observe(host as u64, name, cursor, report.time, report);
         }
         self.unsaved_reports += stored.len();

@@ -6,7 +6,7 @@ use roofwatch_model::Place;
 use roofwatch_proto::v1::{self, Resolution};
 use tonic::Status;
 
-use super::{Found, suggestion};
+use super::suggestion;
 use crate::{
     dictionary::{Listing, Series},
     pack::{self, Summary, Value},
@@ -27,17 +27,17 @@ pub struct History {
 
 impl History {
     /// Says why there can be no values, if no host has ever had one.
-    pub fn check(
-        &self,
-        sql: &mut dyn Sql,
-        listing: &Listing,
-        host: &Found,
-    ) -> Result<Result<(), Status>, Error> {
+    pub fn check(&self, sql: &mut dyn Sql, listing: &Listing) -> Result<Result<(), Status>, Error> {
         if listing.all().any(|series| self.wants(series)) {
             return Ok(Ok(()));
         }
-        let missing: v1::MissingList = reports::note(sql, host.id, host.missing)?;
-        let message = match missing.missing.iter().find(|missing| missing.metric == self.metric) {
+        // Only a survey names all that is missing, so the newest report does not tell.
+        let mut missing = Vec::new();
+        let lists = "SELECT missing FROM reports WHERE host = $1 GROUP BY missing ORDER BY MAX(time) DESC";
+        for list in sql.query(lists, params![self.host])? {
+            missing.extend(reports::note::<v1::MissingList>(sql, self.host, list.int(0))?.missing);
+        }
+        let message = match missing.iter().find(|missing| missing.metric == self.metric) {
             Some(missing) => format!("this host has not measured {}: {}", self.metric, missing.reason),
             None => {
                 let metrics = listing.all().map(|series| &series.description.metric[..]);
@@ -78,11 +78,13 @@ impl History {
     }
 
     fn raw(&mut self, sql: &mut dyn Sql, listing: &Listing) -> Result<Vec<v1::Point>, Error> {
+        let wanted: Vec<_> = listing.all().filter(|series| self.wants(series)).collect();
         let mut points = Vec::new();
         for stored in reports::next_page(sql, self.host, &mut self.span, PAGE)? {
-            stored.visit(listing, |series, time, value| {
-                points.extend(self.wants(series).then(|| point(series, time, &value)));
-            })?;
+            for value in stored.values()? {
+                let series = wanted.iter().find(|series| series.coder.id == value.series);
+                points.extend(series.map(|series| point(series, stored.time(), &value)));
+            }
         }
         Ok(points)
     }

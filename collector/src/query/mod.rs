@@ -29,7 +29,6 @@ const MOST_RESOLVED_ALERTS: i64 = 1000;
 pub struct Found {
     pub id: i64,
     context: i64,
-    missing: i64,
 }
 
 fn suggestion<'a>(wanted: &str, known: impl Iterator<Item = &'a str>, otherwise: &str) -> String {
@@ -42,10 +41,8 @@ fn suggestion<'a>(wanted: &str, known: impl Iterator<Item = &'a str>, otherwise:
 
 pub fn find_host(sql: &mut dyn Sql, name: &str) -> Result<Result<Found, Status>, Error> {
     let name = name.replace(char::is_control, " ");
-    if let Some(row) =
-        sql.first("SELECT id, context, missing FROM hosts WHERE name = $1", params![&name[..]])?
-    {
-        return Ok(Ok(Found { id: row.int(0), context: row.int(1), missing: row.int(2) }));
+    if let Some(row) = sql.first("SELECT id, context FROM hosts WHERE name = $1", params![&name[..]])? {
+        return Ok(Ok(Found { id: row.int(0), context: row.int(1) }));
     }
     let names = sql.query("SELECT name FROM hosts", params![])?;
     let advice = suggestion(&name, names.iter().map(|row| row.text(0)), "`roofwatch hosts` lists them");
@@ -200,7 +197,7 @@ impl v1::query_server::Query for Service {
         let (span, resolution) = (span(request.from_ms, request.to_ms), request.resolution());
         let history = self.about_host(request.host, move |sql, listing, host| {
             let history = History { host: host.id, metric: request.metric, span, resolution };
-            Ok(history.check(sql, listing, &host)?.map(|()| history))
+            Ok(history.check(sql, listing)?.map(|()| history))
         });
         let mut history = history.await?;
         Ok(self.pages(move |sql, listing| Ok((history.next_page(sql, listing)?, !history.span.is_empty()))))

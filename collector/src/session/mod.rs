@@ -5,7 +5,7 @@ mod enrol;
 use std::{
     collections::HashMap,
     pin::Pin,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::AtomicI64},
     task::{Context, Poll},
     time::{Duration, Instant},
 };
@@ -46,6 +46,8 @@ pub fn revoked() -> Status {
 pub struct Session {
     pub host: i64,
     pub daemon: i64,
+    /// The digest of the last facts and labels that were within the limits.
+    pub checked_context: AtomicI64,
     secret: Digest,
     turn: Arc<Semaphore>,
     /// When the host's rate will have paid for all that it sent.
@@ -209,6 +211,7 @@ impl v1::session_server::Session for Service {
         attachment.session = Arc::downgrade(&shared.sessions.insert(Session {
             host,
             daemon,
+            checked_context: AtomicI64::new(0),
             secret: next_secret,
             turn: Arc::new(Semaphore::new(1)),
             paid_until: Mutex::new(Instant::now()),

@@ -30,7 +30,7 @@ const BATCH_ROWS: usize = 500;
 pub fn backup(source: Location, file: &Path) -> Result<(), Error> {
     if file.exists() {
         return Err(Error::Usage(format!(
-            "{} exists; name a new file, or move that one away",
+            "{} exists and is not overwritten; move it away, or choose another place",
             file.display()
         )));
     }
@@ -46,14 +46,16 @@ pub fn backup(source: Location, file: &Path) -> Result<(), Error> {
     })?;
     // The file gets its name only when it is whole.
     let draft = file.with_added_extension(format!("{:x}.draft", secret::random_id()));
-    let created = secret::private_file().create_new(true).open(&draft).map_err(Error::file(file))?;
+    let unwritable =
+        |cause| Error::Usage(format!("cannot write {}: {cause}; choose another place", file.display()));
+    let created = secret::private_file().create_new(true).open(&draft).map_err(unwritable)?;
     let outcome = fill(&source, version, &draft).and_then(|()| {
         let publish = || {
             created.sync_all()?;
             fs::rename(&draft, file)?;
             secret::sync_folder_of(file)
         };
-        publish().map_err(Error::file(file))
+        publish().map_err(unwritable)
     });
     let _ = fs::remove_file(&draft);
     outcome
