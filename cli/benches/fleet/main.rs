@@ -146,7 +146,8 @@ fn fleet() {
             cpu_seconds(&collector.process)
         );
     };
-    wait("a tenth of the backlogs are durable", &|| number(&store, &current) > FLEET / 10);
+    let connected = "SELECT COUNT(*) FROM hosts WHERE collector <> 0";
+    wait("all are connected", &|| number(&store, connected) == FLEET);
     time_queries(&collector, "in the flood", &QUERIES[..4]);
     wait("the backlogs are durable", &|| number(&store, &current) == FLEET);
     wait("they are judged and rolled up", &|| is_settled(&collector, FLEET / 60));
@@ -154,7 +155,7 @@ fn fleet() {
     let before = cpu_seconds(&collector.process);
     std::thread::sleep(STEADY);
     let share = (cpu_seconds(&collector.process) - before) / STEADY.as_secs_f64();
-    let connected = number(&store, "SELECT COUNT(*) FROM hosts WHERE collector <> 0");
+    let connected = number(&store, connected);
     println!("fleet: {connected} connected hosts take {:.1}% of a core", 100.0 * share);
     time_queries(&collector, "afterwards", &QUERIES);
     let [resident, peak] = ["VmRSS:", "VmHWM:"].map(|field| memory_mib(&collector.process, field));

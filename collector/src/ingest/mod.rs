@@ -15,8 +15,8 @@ use crate::{Shared, now_ms, session::Session};
 
 /// Uploads that are read into memory at once, and those that may wait with their bodies unread.
 /// Together with the size of a message and of a connection's window, they bound a flood's memory.
-const READING: usize = 96;
-const WAITING: usize = 1024;
+const READING: usize = 64;
+const WAITING: usize = 384;
 /// An upload of so many reports is part of a backlog, and more are waiting behind it.
 const BACKLOG: usize = 8;
 const HIGHEST_SEQUENCE: u64 = 1 << 53;

@@ -52,7 +52,8 @@ pub struct Session {
     turn: Arc<Semaphore>,
     /// When the host's rate will have paid for all that it sent.
     paid_until: Mutex<Instant>,
-    directives: mpsc::Sender<v1::Directive>,
+    /// Boxed, since a channel takes room for 32 messages at once.
+    directives: mpsc::Sender<Box<v1::Directive>>,
 }
 
 impl Session {
@@ -100,7 +101,7 @@ impl Sessions {
 
     pub fn direct(&self, host: i64, directive: v1::Directive) {
         if let Some(session) = locked(&self.index).by_host.get(&host) {
-            let _ = session.directives.try_send(directive);
+            let _ = session.directives.try_send(Box::new(directive));
         }
     }
 
@@ -128,14 +129,14 @@ pub struct Attachment {
     secret: Digest,
     link: i64,
     session: std::sync::Weak<Session>,
-    directives: mpsc::Receiver<v1::Directive>,
+    directives: mpsc::Receiver<Box<v1::Directive>>,
 }
 
 impl Stream for Attachment {
     type Item = Result<v1::Directive, Status>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.directives.poll_recv(context).map(|directive| directive.map(Ok))
+        self.directives.poll_recv(context).map(|directive| directive.map(|directive| Ok(*directive)))
     }
 }
 

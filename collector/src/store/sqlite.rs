@@ -27,12 +27,11 @@ impl Sqlite {
         Ok(Self { connection, translated: HashMap::default() })
     }
 
-    /// In WAL mode only FULL syncs each commit. The cache holds the index pages at which 10,000
-    /// hosts append, and a long log lets many commits to one such page cost one copy.
+    /// In WAL mode only FULL syncs each commit. A long log lets many commits to one page cost one copy.
     pub fn open_for_writing(path: &Path) -> Result<Self, Error> {
         let mut sqlite = Self::open(path)?;
         sqlite.script(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -32768;
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -16384;
              PRAGMA wal_autocheckpoint = 8000; PRAGMA journal_size_limit = 67108864;",
         )?;
         Ok(sqlite)

@@ -139,7 +139,8 @@ impl MadeUpHost {
         1.0 + 2.0 * deviation * (sum as f64 / f64::from(1 << 21) - 1.5)
     }
 
-    /// Each report's single-core values are from the next core.
+    /// Each report's single-core values are from the next core. They count down, so that the
+    /// collector's tables of cores have their full size from the start.
     pub fn entry(&mut self, sequence: u64, time_ms: i64) -> v1::Entry {
         let mut body = self.typical.clone();
         let clock = self.factor(CLOCK_NOISE);
@@ -151,7 +152,7 @@ impl MadeUpHost {
             body.per_cycle[index] *= own;
             body.load[index] = load;
             if noise.on_one_core {
-                body.at[index] = (sequence % u64::from(CORES)) as u32;
+                body.at[index] = CORES - 1 - (sequence % u64::from(CORES)) as u32;
             }
         }
         v1::Entry { sequence, time_ms, body: body.encode_to_vec().into(), ..self.template.clone() }
