@@ -56,6 +56,13 @@ impl Cgroup {
         fs::write(group.0.join("cgroup.procs"), process.id().to_string()).unwrap();
         group
     }
+
+    /// As systemd's `CPUWeight=1` does.
+    fn take_least_weight(&self) {
+        fs::write(self.0.join("cpu.shares"), "10")
+            .or_else(|_| fs::write(self.0.join("cpu.weight"), "1"))
+            .unwrap();
+    }
 }
 
 impl Drop for Cgroup {
@@ -95,7 +102,7 @@ pub fn harm() {
     roofwatch_sys::affinity::pin(client_cpu).unwrap();
     let folder = tempfile::tempdir().unwrap();
     let socket = folder.path().join("redis.sock");
-    let _groups;
+    let groups;
     let mut redis = on_cpu(server_cpu, "redis-server");
     let mut redis = Process::spawn(redis.args(["--port", "0", "--save", "", "--unixsocket"]).arg(&socket));
     redis.wait_for_log("to accept connections");
@@ -104,19 +111,28 @@ pub fn harm() {
     daemon.args(["daemon", "--collector", &format!("http://{}:7420", own_loopback_address())]);
     daemon.args(["--budget", "100", "--interval", "300ms", "--data"]).arg(folder.path());
     let daemon = Process::spawn(&mut daemon);
-    _groups = [Cgroup::holding("redis", &redis), Cgroup::holding("daemon", &daemon)];
+    groups = [Cgroup::holding("redis", &redis), Cgroup::holding("daemon", &daemon)];
+    println!("With cgroups of equal weight:");
+    compare(&socket, &daemon, client_cpu);
+    groups[1].take_least_weight();
+    println!("With the daemon's cgroup at the least weight:");
+    compare(&socket, &daemon, client_cpu);
+}
+
+/// Alternates between a running daemon and a stopped one.
+fn compare(socket: &Path, daemon: &Process, client_cpu: u32) {
     let children = format!("/proc/{0}/task/{0}/children", daemon.id());
     let has_worker = || !fs::read(&children).unwrap().is_empty();
     let (mut alone, mut probed, mut losses) = (Vec::new(), Vec::new(), Vec::new());
     for _ in 0..rounds() {
-        probed.extend((0..4).flat_map(|_| open_loop(&socket, has_worker)));
-        let (start, before) = (Instant::now(), cpu_seconds(&daemon));
-        let beside = throughput(&socket, client_cpu);
+        probed.extend((0..4).flat_map(|_| open_loop(socket, has_worker)));
+        let (start, before) = (Instant::now(), cpu_seconds(daemon));
+        let beside = throughput(socket, client_cpu);
         eventually("no probe runs", || (!has_worker()).then_some(()));
         daemon.signal(Signal::STOP);
-        let share = (cpu_seconds(&daemon) - before) / start.elapsed().as_secs_f64();
-        losses.push((1.0 - beside / throughput(&socket, client_cpu), share));
-        alone.extend((0..2).flat_map(|_| open_loop(&socket, || !has_worker())));
+        let share = (cpu_seconds(daemon) - before) / start.elapsed().as_secs_f64();
+        losses.push((1.0 - beside / throughput(socket, client_cpu), share));
+        alone.extend((0..2).flat_map(|_| open_loop(socket, || !has_worker())));
         daemon.signal(Signal::CONT);
     }
     for (name, latencies) in [("alone", &mut alone), ("while a probe runs", &mut probed)] {
