@@ -46,7 +46,8 @@ impl Watch {
 
     fn learn(&self) {
         self.wait_for_more_reports(25);
-        assert!(self.collector.query(&["roofline", HOST])["peak"].as_f64() > Some(0.0));
+        let peak = || self.collector.try_query(&["roofline", HOST])?["peak"].as_f64();
+        assert!(eventually("the roofline has arrived", peak) > 1e8);
         assert_eq!(self.alerts(), [] as [Value; 0]);
     }
 
@@ -55,9 +56,10 @@ impl Watch {
         self.daemon = daemon(&self.collector, inherited);
     }
 
+    /// One at a time: beside a build, the probes' low priority makes each report take seconds.
     fn wait_for_more_reports(&self, more: u64) {
         let reports = self.collector.wait_for_reports(HOST, 1)["reports"].as_u64().unwrap();
-        self.collector.wait_for_reports(HOST, reports + more);
+        (reports + 1..=reports + more).for_each(|count| _ = self.collector.wait_for_reports(HOST, count));
     }
 
     /// Those that notify. On a noisy machine, others may be listed.

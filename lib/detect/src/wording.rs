@@ -32,7 +32,10 @@ pub fn alert(id: IncidentId, incident: &Incident) -> Alert {
     };
     let hosts = distinct(entries.iter().map(|entry| entry.host.clone()));
     let cause = cause(incident, &symptoms, &sizes);
-    let drop = sizes.values().next().copied().flatten().or(symptoms.first().and_then(|worst| worst.size));
+    // Beside lost CPUs, a metric that merely wobbles is not the drop.
+    let as_grave = lead.map(|lead| lead.severity) == symptoms.first().map(|worst| worst.severity);
+    let drop = sizes.values().next().copied().flatten().filter(|_| as_grave);
+    let drop = drop.or(symptoms.first().and_then(|worst| worst.size));
     let headline = headline(incident, &symptoms, &sizes);
     let since =
         if incident.kind == AlertKind::Peer { String::new() } else { format!(" since {}", clock(onset)) };

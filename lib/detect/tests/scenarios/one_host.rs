@@ -137,6 +137,14 @@ fn cpus_that_an_orchestrator_lends_out_are_not_lost() {
 }
 
 #[test]
+fn a_small_dip_beside_lost_cpus_is_not_their_drop() {
+    let mut fleet = Fleet::healthy(1);
+    fleet.machines[0].set(facts::CPUS_ALLOWED, "0-1").slow(L2, 0.96);
+    let alert = fleet.run(20).assert_firing(OwnPast, CauseName::CpusLost);
+    assert!((alert.drop.unwrap() - 0.5).abs() < 0.001 && alert.metrics == [L2]);
+}
+
+#[test]
 fn a_migrated_or_resized_guest_starts_a_new_baseline() {
     for (fact, value) in [(facts::CPU_MODEL, "Model Y"), (facts::PRODUCT, "small")] {
         let mut fleet = Fleet::of(1, Machine::default().set(facts::PRODUCT, "large"));
