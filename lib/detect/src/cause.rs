@@ -146,7 +146,9 @@ pub fn tells_of(cause: CauseName, change: &Change) -> bool {
 
 /// Whether another guest of the same machine can slow this metric.
 pub fn is_shared_with_neighbours(name: &str) -> bool {
-    is_memory(name) || name.contains(".l3.") || name == metric::TIME_LOST || name == metric::TIME_LOST_STEAL
+    // The hypervisor's placing of the guest's CPUs decides how far apart they are.
+    let others = [metric::TIME_LOST, metric::TIME_LOST_STEAL, "latency.core_to_core"];
+    is_memory(name) || name.contains(".l3.") || others.contains(&name)
 }
 
 /// What is known of the host, besides its changes.

@@ -22,6 +22,11 @@ pub struct Norm {
 }
 
 impl Norm {
+    /// How far a healthy host's level may stray for a while, if most of its noise is slow.
+    pub fn wander(&self) -> f32 {
+        0.75 * self.noise
+    }
+
     pub fn new(levels: &mut [f64], noises: &mut [f64], hosts: usize) -> Option<Self> {
         if levels.len() < LEAST_HOSTS {
             return None;

@@ -29,7 +29,7 @@ pub const CONTENDED: u16 = u16::MAX;
 const SIBLING_ALLOWANCE: f32 = 0.92;
 /// Turbo falls in steps of 100 or 200 MHz, and a step may lie inside a band.
 const TURBO_ALLOWANCE: f32 = 0.06;
-/// A few busy cores use some of the memory bandwidth.
+/// A few busy cores use some of the memory bandwidth, and of what all cores can do together.
 const LIGHT_LOAD_ALLOWANCE: f32 = 0.07;
 /// Steal of a few percent comes and goes on any guest.
 const STEAL_ALLOWANCE: f32 = 0.05;
@@ -58,7 +58,7 @@ impl Exposure {
             Self::None => 0,
             Self::Demand => u16::from(load.cpu_percent.min(99) / BUSY),
             _ if !one_core && others >= BUSY => CONTENDED,
-            _ if !one_core => 0,
+            _ if !one_core => u16::from(others >= IDLE),
             Self::Sibling if load.sibling_percent >= BUSY => CONTENDED,
             Self::Sibling => 0,
             Self::Turbo if others < IDLE => 0,
@@ -76,7 +76,7 @@ impl Exposure {
             (Self::Sibling, CONTENDED) if one_core => SIBLING_ALLOWANCE,
             (_, CONTENDED) => f32::INFINITY,
             (Self::Turbo, 1..) if one_core => TURBO_ALLOWANCE,
-            (Self::Shared, 1..) if one_core => LIGHT_LOAD_ALLOWANCE,
+            (_, 1..) if self == Self::Shared || !one_core => LIGHT_LOAD_ALLOWANCE,
             _ => 0.0,
         }
     }

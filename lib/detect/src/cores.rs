@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::scale::Moment;
+use crate::{scale::Moment, streak::Streak};
 
 /// Offsets are multiples of this, down to a third of the other cores' speed.
 const GRAIN: f32 = 0.005;
@@ -28,6 +28,7 @@ pub struct Suspect {
     cpu: u32,
     pub onset: Moment,
     pub size: f32,
+    pub streak: Streak,
     low: u8,
     good: u8,
     /// Good values from other cores since the last low one from any of them.
@@ -45,7 +46,15 @@ pub enum CoreStep {
 
 impl Cores {
     /// `limit` is the residual from which a value is low. Where `uniform`, no core may start slow.
-    pub fn add(&mut self, cpu: u32, residual: f32, limit: f32, uniform: bool, time: Moment) -> CoreStep {
+    /// `now` is the time, and the interval between reports.
+    pub fn add(
+        &mut self,
+        cpu: u32,
+        residual: f32,
+        limit: f32,
+        uniform: bool,
+        now: (Moment, Moment),
+    ) -> CoreStep {
         let born_slow = if uniform { BORN_SLOW.max(limit) } else { f32::INFINITY };
         let size = residual - self.offset(cpu, residual, born_slow);
         let low = size >= limit;
@@ -54,13 +63,21 @@ impl Cores {
         }
         let Some(index) = self.suspects.iter().position(|suspect| suspect.cpu == cpu) else {
             if low && self.suspects.iter().filter(|suspect| !suspect.convicted).count() < MOST_SUSPECTS {
-                let first =
-                    Suspect { cpu, onset: time, size, low: 1, good: 0, contrast: 0, convicted: false };
+                let first = Suspect {
+                    cpu,
+                    onset: now.0,
+                    size,
+                    streak: Streak::default(),
+                    low: 1,
+                    good: 0,
+                    contrast: 0,
+                    convicted: false,
+                };
                 self.suspects.push(first);
             }
             return if low { CoreStep::Low } else { CoreStep::Good };
         };
-        let step = self.suspects[index].add(size, limit);
+        let step = self.suspects[index].add(size, limit, now);
         if matches!(step, CoreStep::Good | CoreStep::Recovered) {
             self.suspects.remove(index);
         }
@@ -111,14 +128,15 @@ fn grains(residual: f32) -> u8 {
 }
 
 impl Suspect {
-    fn add(&mut self, size: f32, limit: f32) -> CoreStep {
+    fn add(&mut self, size: f32, limit: f32, (time, interval): (Moment, Moment)) -> CoreStep {
         if size >= if self.convicted { limit / 2.0 } else { limit } {
-            (self.low, self.good) = (self.low.saturating_add(1), 0);
+            (self.low, self.good, self.streak) =
+                (self.low.saturating_add(1), 0, self.streak.longer(time, interval));
             self.size += (size - self.size) / f32::from(self.low.min(8));
             self.convicted |= self.low >= VERDICT_AFTER && self.contrast >= VERDICT_AFTER - 1;
             return if self.convicted { CoreStep::Down(self.clone()) } else { CoreStep::Low };
         }
-        self.good += 1;
+        (self.good, self.streak) = (self.good + 1, Streak::default());
         match (self.convicted, self.good) {
             (false, _) => CoreStep::Good,
             (true, VERDICT_AFTER..) => CoreStep::Recovered,

@@ -106,9 +106,12 @@ impl Incident {
     }
 
     fn lasts_on_several_hosts(&self) -> bool {
+        // With no change to blame, it must hold on half of those that it seemed to reach.
+        let least = if self.fact.is_some() { 0 } else { self.entries.len() / 2 };
+        let lasting = || self.active_entries().filter(|(_, entry)| entry.symptom.lasting);
         let mut hosts = BTreeSet::new();
-        self.active_entries()
-            .any(|(host, entry)| entry.symptom.lasting && hosts.insert(host) && hosts.len() >= LEAST_ROLLOUT)
+        lasting().any(|(host, _)| hosts.insert(host) && hosts.len() >= LEAST_ROLLOUT)
+            && lasting().count() >= least
     }
 
     pub fn learn(&mut self, changes: &[Change]) {

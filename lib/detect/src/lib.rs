@@ -26,6 +26,7 @@ mod scale;
 mod series;
 mod settings;
 mod state;
+mod streak;
 mod symptom;
 mod wording;
 

@@ -49,6 +49,10 @@ const WEIGHT_OF_GAINS: f32 = 0.4;
 /// The sag averages over this many values, and counts from about two of its standard errors.
 const SAG_VALUES: f32 = 6.0;
 const SAG_DEVIATIONS: f32 = 0.55;
+/// Among so many values, one has nearly always escaped the short disturbances.
+const CEILING_VALUES: usize = 6;
+/// Divided by the number of values: 3% after 20 of them, 1% after 60.
+const YOUNG_WANDER: f32 = 0.6;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Series {
@@ -70,6 +74,8 @@ pub struct Series {
     rise: u16,
     /// A short average of the residuals, which the test for rollouts pools.
     sag: f32,
+    /// The mean and mean deviation of the best of a few values: slow noise, which measuring again cannot remove.
+    ceiling: (f32, f32),
     /// The size of the drop when it was confirmed.
     dropped: Option<f32>,
     /// The first low value, and the value before it: the cause lies between the two.
@@ -125,6 +131,11 @@ impl Series {
     /// A spread from few values is often too small, so it is widened until there are more.
     pub fn noise(&self) -> f32 {
         self.spread * (1.0 + WIDENED_OVER / f32::from(self.learned.max(1)))
+    }
+
+    /// How far its level moves by itself. A young series has yet to show that, and is given the doubt.
+    pub fn wander(&self) -> f32 {
+        self.ceiling.1 + YOUNG_WANDER / f32::from(self.learned.max(1))
     }
 
     /// The smallest lasting drop that is found within a few dozen values.
@@ -185,6 +196,9 @@ impl Series {
         // The median deviation overlooks a slow second mode, which a low quantile shows.
         let wide = (level - slow) * 0.6;
         (self.level, self.spread) = (level as f32, mad.max(wide) as f32);
+        if !self.is_armed() {
+            self.ceiling.0 = self.level + self.spread;
+        }
         (self.learned, self.anchor, self.anchored) = (count as u16, self.level, time);
     }
 
@@ -194,6 +208,7 @@ impl Series {
         let unit = self.noise().max(at.least.min(1.0) / 3.0);
         let gain = ((residual - visible / 2.0) / unit).clamp(-CLIP, CLIP);
         self.sag += (residual.clamp(-3.0 * unit, 3.0 * unit) - self.sag) / SAG_VALUES;
+        self.follow_ceiling();
         // Noise often opens a run before the real step does; the onset is then the step's.
         let fresh_step = self.run > 0
             && gain >= CLIP
@@ -218,6 +233,13 @@ impl Series {
             None if residual >= visible.max(2.0 * unit) => Step::Suspect(residual),
             None => Step::Steady,
         }
+    }
+
+    fn follow_ceiling(&mut self) {
+        let best = (0..CEILING_VALUES).map(|age| self.value(age)).fold(f32::MIN, f32::max);
+        let ((mean, deviation), weight) = (&mut self.ceiling, 1.0 / f32::from(self.learned));
+        *mean += weight * (best - *mean);
+        *deviation += weight * ((best - *mean).abs() - *deviation);
     }
 
     fn confirmed(&self, visible: f32, at: Circumstances) -> Option<f32> {
@@ -326,7 +348,8 @@ impl Series {
 
     /// Moves the baseline to the median of the newest values, and keeps what is known of the noise.
     fn start_over(&mut self, values: usize) {
-        self.level -= self.shortfall(values.min(SIZED_OVER));
+        let shift = self.shortfall(values.min(SIZED_OVER));
+        (self.level, self.ceiling.0) = (self.level - shift, self.ceiling.0 - shift);
         (self.anchor, self.anchored, self.rise) = (self.level, self.seen, 0);
         self.recover();
         self.learned = WINDOW as u16;

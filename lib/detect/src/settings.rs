@@ -86,7 +86,7 @@ impl Default for Settings {
             rollout: scale::distance(0.015),
             notify: scale::distance(0.05),
             critical: scale::distance(0.2),
-            notify_after: 3 * MINUTE,
+            notify_after: 150 * SECOND,
             neighbour_after: 60 * MINUTE,
         };
         Self {

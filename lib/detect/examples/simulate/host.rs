@@ -43,10 +43,10 @@ impl Record {
         self.values.contains_key(&(metric.into(), "core"))
     }
 
-    /// The first value after report `index`, as a daemon that is asked to measure again would get it.
-    fn after(&self, index: usize, metric: &Name, place: Place) -> Option<&Measurement> {
+    /// A value after report `index`, as a daemon would get it that has measured again `skip` times.
+    fn after(&self, index: usize, skip: usize, metric: &Name, place: Place) -> Option<&Measurement> {
         let values = self.values.get(&(metric.clone(), place.scope()))?;
-        Some(&values[values.partition_point(|(at, _)| *at <= index) % values.len()].1)
+        Some(&values[(values.partition_point(|(at, _)| *at <= index) + skip) % values.len()].1)
     }
 }
 
@@ -73,6 +73,7 @@ pub struct Host<'a> {
     rng: Rng,
     report: Report,
     position: usize,
+    requests: usize,
     cores: u32,
     core: u32,
     /// Its mean load over a day, its load now, and how its level differs from the record's.
@@ -95,7 +96,19 @@ impl<'a> Host<'a> {
         let mean_load = if shape.no_daily_load { 0.0 } else { 0.45 * rng.f64() };
         let (position, core, level) =
             (rng.usize(..record.reports.len()), rng.u32(..cores), 0.99 + 0.02 * rng.f64());
-        Self { record, rng, report, position, cores, core, mean_load, load: 0.0, level, fault: None }
+        Self {
+            record,
+            rng,
+            report,
+            position,
+            requests: 0,
+            cores,
+            core,
+            mean_load,
+            load: 0.0,
+            level,
+            fault: None,
+        }
     }
 
     /// All metrics of a report come from one moment of the record, so they still move together.
@@ -109,7 +122,7 @@ impl<'a> Host<'a> {
         // The whole fleet peaks at the same hour.
         let swing = 1.0 - (TAU * second as f64 / 86_400.0).cos();
         self.load = (self.mean_load * swing * (0.9 + 0.2 * self.rng.f64())).min(1.0);
-        self.core = (self.core + 1) % self.cores;
+        (self.core, self.requests) = ((self.core + 1) % self.cores, 0);
         let on_core = |value: &Measurement| match value.place {
             Place::Core(_) => Measurement { place: Place::Core(self.core), ..value.clone() },
             _ => value.clone(),
@@ -120,10 +133,13 @@ impl<'a> Host<'a> {
 
     pub fn asked(&mut self, wanted: &[(Name, Place)]) -> &Report {
         let again = |(metric, place): &(Name, Place)| {
-            Some(Measurement { place: *place, ..self.record.after(self.position, metric, *place)?.clone() })
+            Some(Measurement {
+                place: *place,
+                ..self.record.after(self.position, self.requests, metric, *place)?.clone()
+            })
         };
         self.report.measurements = wanted.iter().filter_map(again).collect();
-        self.position = (self.position + 1) % self.record.reports.len();
+        self.requests += 1;
         self.finish(Trigger::Confirmation)
     }
 
@@ -131,14 +147,16 @@ impl<'a> Host<'a> {
         // The daemon prefers idle cores, so a sibling is busy less often than the host is.
         let sibling = self.rng.f64() < self.load.powi(2);
         let per_cycle = if sibling { 0.55 + 0.3 * self.rng.f64() } else { 1.0 };
-        // Turbo falls by up to 15%, in steps of 2.5%.
-        let clock = 1.0 - 0.025 * (6.0 * self.load).round();
-        let memory = 1.0 - 0.4 * self.load * (0.5 + 0.5 * self.rng.f64());
-        let percent = (100.0 * self.load) as u8;
+        let appetite = 0.5 + 0.5 * self.rng.f64();
         for value in &mut self.report.measurements {
             if metric::is_observation(&value.metric) || metric::is_time_lost(&value.metric) {
                 continue;
             }
+            let percent = value.load.package_percent.max((100.0 * self.load) as u8);
+            let load = if self.mean_load > 0.0 { f64::from(percent) / 100.0 } else { 0.0 };
+            // Turbo falls by up to 15%, in steps of 2.5%.
+            let clock = 1.0 - 0.025 * (6.0 * load).round();
+            let memory = 1.0 - 0.4 * load * appetite;
             let hit = |f: &Fault| {
                 f.metric == value.metric && f.core.is_none_or(|core| value.place == Place::Core(core))
             };
@@ -152,7 +170,7 @@ impl<'a> Host<'a> {
             let power = if metric::lower_is_better(&value.metric) { -1 } else { 1 };
             value.value *= (own * raw).powi(power);
             value.per_cycle = value.per_cycle.map(|figure| figure * (own * cycle).powi(power));
-            value.load.package_percent = value.load.package_percent.max(percent);
+            value.load.package_percent = percent;
             value.load.sibling_percent = value.load.sibling_percent.max(if sibling { 90 } else { 0 });
         }
         self.report.trigger = trigger;

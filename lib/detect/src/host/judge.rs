@@ -1,26 +1,24 @@
 //! Judges one value: finds its series, and turns what that says into symptoms.
 
-use roofwatch_model::{Load, Measurement, Place, alert::Severity};
+use roofwatch_model::{Load, Measurement, Place};
 
-use super::{Host, Outcome, Track};
+use super::{Host, Outcome, Track, verdict::Drop};
 use crate::{
     Map, Settings,
     catalogue::{Catalogue, Key, Scope, Stream},
     cause,
     class::Norm,
     conditions::{CONTENDED, Exposure},
-    cores::CoreStep,
+    cores::{CoreStep, Suspect},
     fact_log,
-    scale::{MINUTE, Moment},
+    scale::Moment,
     series::{Circumstances, Step},
     settings::Limits,
-    symptom::{Event, Source, Symptom},
+    symptom::{Event, Source},
 };
 
 /// A value from another load band counts against a baseline only if it is this far below.
 const ACROSS_BANDS: f32 = 0.4;
-/// On a guest, dips that no fact explains come and go for this long.
-const GUEST_DIPS_LAST: Moment = 2 * MINUTE;
 
 pub struct Context<'a> {
     pub settings: &'a Settings,
@@ -46,6 +44,8 @@ pub(super) struct Case<'a> {
     /// The drop that load may account for.
     pub allowance: f32,
     pub explained: bool,
+    /// It was measured under other load than its series.
+    pub stands_in: bool,
 }
 
 impl Host {
@@ -78,7 +78,8 @@ impl Host {
             return;
         }
         let key = case.point.key;
-        let Track { series, cores, least_rollout, .. } = &mut self.tracks[case.index];
+        self.follow_streak(&case, context);
+        let Track { series, cores, least_rollout, streak, .. } = &mut self.tracks[case.index];
         *least_rollout = case.limits.rollout.max(case.allowance);
         let healed = series.is_down() && self.healed >= Some(series.onset);
         let least = case.limits.list.max(case.allowance);
@@ -97,13 +98,20 @@ impl Host {
             Step::Down(size) => {
                 cores.iter_mut().for_each(|cores| cores.acquit());
                 self.down.insert(key);
-                let (onset, before) = (series.onset, series.before);
-                self.report(&case, Source::Series(key), size, (before, onset), outcome);
+                let (before, onset, streak, wander) = (series.before, series.onset, *streak, series.wander());
+                self.report(
+                    &case,
+                    Drop { source: Source::Series(key), size, before, onset, streak, wander },
+                    outcome,
+                );
             }
             Step::Recovered => self.recover(key, outcome),
-            Step::Suspect(size) if size >= case.limits.notify => self.ask_again(&case, false, outcome),
+            Step::Suspect(size) if size >= case.limits.notify && streak.values() < 2 => {
+                self.ask_again(&case, false, outcome)
+            }
             Step::Mending if healed || case.stream.sentinel => self.ask_again(&case, false, outcome),
-            Step::Mending | Step::Suspect(_) | Step::Steady => {}
+            Step::Suspect(_) | Step::Steady => self.pursue_streak(&case, outcome),
+            Step::Mending => {}
         }
         if matches!(step, Step::Steady | Step::Recovered) {
             self.compare_with_peers(&case, context, outcome);
@@ -123,7 +131,8 @@ impl Host {
         let explained = self.is_explained(stream, point.key, self.tracks[index].series.last_good());
         let allowance =
             if explained { 0.0 } else { stream.exposure.allowance(point.key.scope, point.key.band) };
-        Case { point, stream, limits: context.settings.limits(limits), index, allowance, explained }
+        let (limits, stands_in) = (context.settings.limits(limits), stand_in.is_some());
+        Case { point, stream, limits, index, allowance, explained, stands_in }
     }
 
     fn track_index(&mut self, key: Key) -> usize {
@@ -182,14 +191,21 @@ impl Host {
         let limit = case.limits.notify.max(case.limits.list).max(case.allowance).max(4.0 * series.noise());
         let residual = series.baseline() - case.point.speed;
         let cores = cores.get_or_insert_default();
-        match cores.add(cpu, residual, limit, case.stream.exposure != Exposure::Shared, self.time) {
+        match cores.add(
+            cpu,
+            residual,
+            limit,
+            case.stream.exposure != Exposure::Shared,
+            (self.time, self.interval),
+        ) {
             CoreStep::Good => return !cores.is_outlier(cpu, limit),
             CoreStep::Low => {
                 self.ask_again(case, true, outcome);
                 return !repeated;
             }
-            CoreStep::Down(core) => {
-                self.report(case, Source::Core(key, cpu), core.size, (core.onset, core.onset), outcome);
+            CoreStep::Down(Suspect { size, onset, streak, .. }) => {
+                let (source, wander) = (Source::Core(key, cpu), series.wander());
+                self.report(case, Drop { source, size, before: onset, onset, streak, wander }, outcome);
             }
             CoreStep::Mending => outcome.wanted.push((case.stream.metric.clone(), case.point.place)),
             CoreStep::Recovered => outcome.events.push(Event::Gone(Source::Core(key, cpu))),
@@ -204,38 +220,5 @@ impl Host {
             self.primed.remove(&band);
             outcome.events.push(Event::Gone(Source::Series(band)));
         }
-    }
-
-    /// Makes a symptom of a drop that began between the two times of `start`, unless it is too young to list.
-    pub(super) fn report(
-        &self,
-        case: &Case,
-        source: Source,
-        size: f32,
-        start: (Moment, Moment),
-        out: &mut Outcome,
-    ) {
-        let (limits, (before, onset)) = (case.limits, start);
-        let age = self.time - onset;
-        let certain = case.explained && size >= limits.notify;
-        if self.guest && !certain && age < GUEST_DIPS_LAST.min(limits.notify_after) {
-            return;
-        }
-        let neighbourly = self.guest && cause::is_shared_with_neighbours(&case.stream.metric);
-        let lasting =
-            certain || age >= if neighbourly { limits.neighbour_after } else { limits.notify_after };
-        let severity = match size {
-            _ if !lasting || size < limits.notify => Severity::Info,
-            _ if size < limits.critical => Severity::Warning,
-            _ => Severity::Critical,
-        };
-        let place = if matches!(source, Source::Core(..)) {
-            Some(case.point.place)
-        } else {
-            case.point.key.scope.place()
-        };
-        let (metric, size) = (Some(case.stream.metric.clone()), Some(size));
-        let symptom = Symptom { source, metric, place, size, onset, before, severity, lasting, detail: None };
-        out.events.push(Event::Present(symptom));
     }
 }

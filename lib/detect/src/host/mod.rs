@@ -3,6 +3,7 @@
 mod judge;
 mod peer;
 mod requests;
+mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,6 +23,7 @@ use crate::{
     inventory::{self, Inventory},
     scale::{DAY, Moment},
     series::Series,
+    streak::Streak,
     symptom::{Event, Source},
 };
 
@@ -86,6 +88,8 @@ pub struct Track {
     pub cores: Option<Box<Cores>>,
     /// The smallest drop that counts as a rollout, by the limits and the load of its last value.
     pub least_rollout: f32,
+    /// Against its baseline or, while it trails its peers, against theirs.
+    streak: Streak,
     first_seen: Moment,
     last_cpu: u16,
     /// Requests to measure again since the last settled value.

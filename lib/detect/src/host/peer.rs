@@ -1,6 +1,6 @@
 //! A host against the others of its class, which finds those that were slow from the first day.
 
-use super::{Context, Host, Outcome, judge::Case};
+use super::{Context, Host, Outcome, judge::Case, verdict::Drop};
 use crate::symptom::{Event, Source};
 
 /// A new host is judged from this many values.
@@ -34,8 +34,12 @@ impl Host {
         if firing && gap_now + series.noise() / 2.0 < limit / 2.0 {
             outcome.events.push(Event::Gone(Source::Peer(key)));
         } else if gap_now >= limit / 2.0 && gap >= limit + STANDARD_ERRORS * error {
-            let first_seen = track.first_seen;
-            self.report(case, Source::Peer(key), gap, (first_seen, first_seen), outcome);
+            let (source, onset, streak) = (Source::Peer(key), track.first_seen, track.streak);
+            self.report(
+                case,
+                Drop { source, size: gap, before: onset, onset, streak, wander: norm.wander() },
+                outcome,
+            );
             // In a class that varies widely, the slow end is worth listing but is no fault.
             if let Some(Event::Present(symptom)) = outcome.events.last_mut()
                 && symptom.source == Source::Peer(key)

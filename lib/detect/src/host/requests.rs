@@ -44,7 +44,7 @@ impl Host {
         }
     }
 
-    fn next_place(&self, key: Key, index: usize) -> Place {
+    pub(super) fn next_place(&self, key: Key, index: usize) -> Place {
         let Scope::Cores(kind) = key.scope else { return key.scope.place().unwrap_or(Place::Host) };
         let last = u32::from(self.tracks[index].last_cpu);
         let of_kind = roofwatch_model::facts::CPU_KIND_PREFIX.to_owned() + &kind.to_string();
@@ -75,6 +75,13 @@ impl Host {
 
     /// Asks for the drops that the schedule seldom revisits: often while they are young, then hourly.
     pub fn remind(&mut self, catalogue: &Catalogue, outcome: &mut Outcome) {
+        let trailing = self.symptoms.keys().filter(|source| matches!(source, Source::Peer(_)));
+        for key in self.down.iter().copied().chain(trailing.filter_map(Source::key)) {
+            let Some((index, _, track)) = self.tracks.get_full(&key) else { continue };
+            if track.streak.is_overdue(self.time, self.interval) {
+                outcome.wanted.push((catalogue.get(key).metric.clone(), self.next_place(key, index)));
+            }
+        }
         let onsets = self.down.iter().map(|key| self.tracks[key].series.onset);
         let cores = self.symptoms.range((Bound::Unbounded, Bound::Excluded(Source::CpusLost)));
         let bad_cores: Vec<(Key, u32)> = cores

@@ -1,0 +1,100 @@
+//! Whether a drop is sure enough to tell someone.
+//!
+//! Noise slows some values and lets others through; a fault lets none through. So a listed drop
+//! notifies only after a streak of low values, which must last longer where the level wanders.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{scale::Moment, settings::Limits};
+
+// These were chosen on a real daemon's record; `examples/simulate` scores them.
+/// A value is low from this share of the smallest drop that notifies.
+const LOW: f32 = 0.6;
+/// The values that prove a drop. A few are enough with a fact that explains it, or over many spans.
+const VALUES: u8 = 16;
+const FEW_VALUES: u8 = 6;
+const MANY_SPANS: Moment = 20;
+/// A good value cancels this many low ones.
+const SETBACK: u8 = 5;
+/// A drop of fewer wanders than this takes longer to prove, by the fourth power and up to a limit.
+const CLEAR_WANDERS: f32 = 6.0;
+const MOST_DOUBT: f32 = 24.0;
+/// A streak gets a value every so many reports, until it has more than the longest proof takes.
+const WATCHED_EVERY: Moment = 2;
+const MOST_WATCHED: u8 = 100;
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Streak {
+    /// The time for which it was watched.
+    span: Moment,
+    last: Moment,
+    values: u8,
+}
+
+/// What a streak must reach.
+#[derive(Debug, Clone, Copy)]
+pub struct Proof {
+    pub span: Moment,
+    values: u8,
+}
+
+impl Proof {
+    pub const EXPLAINED: Self = Self { span: 0, values: FEW_VALUES };
+
+    /// For a drop of `size` in a series whose level moves by `wander` when nothing is wrong.
+    pub fn unexplained(size: f32, wander: f32, limits: &Limits, neighbourly: bool) -> Self {
+        let doubt = (CLEAR_WANDERS * wander / size).powi(4).clamp(1.0, MOST_DOUBT);
+        let span = (limits.notify_after as f64 * f64::from(doubt)) as Moment;
+        Self { span: if neighbourly { span.max(limits.neighbour_after) } else { span }, values: VALUES }
+    }
+
+    /// For what is counted over a whole interval, and so has no lucky or unlucky moments.
+    pub fn of_a_total(self) -> Self {
+        Self { values: FEW_VALUES / 2, ..self }
+    }
+}
+
+/// Whether a value this far below the level prolongs a streak.
+pub fn is_low(residual: f32, wander: f32, limits: &Limits) -> bool {
+    residual >= wander.max(LOW * limits.notify)
+}
+
+impl Streak {
+    /// Time in which nobody looked does not count. `interval` is 0 where the host's is not known.
+    pub fn longer(self, time: Moment, interval: Moment) -> Self {
+        let longest = if interval > 0 { (WATCHED_EVERY + 1) * interval } else { Moment::MAX };
+        let gap = if self.values == 0 { 0 } else { (time - self.last).min(longest) };
+        Self { span: self.span + gap, last: time, values: self.values.saturating_add(1) }
+    }
+
+    /// A good value ends a short streak and sets a long one back.
+    pub fn shorter(self) -> Self {
+        let values = self.values.saturating_sub(SETBACK);
+        Self { span: self.span / Moment::from(self.values.max(1)) * Moment::from(values), values, ..self }
+    }
+
+    pub fn values(self) -> u8 {
+        self.values
+    }
+
+    pub fn is_short(self) -> bool {
+        self.values < FEW_VALUES
+    }
+
+    pub fn proves(self, proof: Proof) -> bool {
+        let far_apart = !self.is_short() && self.span / MANY_SPANS >= proof.span;
+        self.span >= proof.span && (self.values >= proof.values || far_apart)
+    }
+
+    /// Whether to ask for another value at once. They are spread over the span, and complete before its end.
+    pub fn lags(self, proof: Proof) -> bool {
+        let share = (0.4 + (self.span + 1) as f64 / proof.span as f64).min(1.0);
+        self.values > 0 && f64::from(self.values) < share * f64::from(proof.values)
+    }
+
+    /// Whether the schedule has passed it by. One that requests do not prolong either is left alone.
+    pub fn is_overdue(self, now: Moment, interval: Moment) -> bool {
+        let waiting = (2 * WATCHED_EVERY - 1) * interval / 2..5 * WATCHED_EVERY * interval;
+        (1..MOST_WATCHED).contains(&self.values) && waiting.contains(&(now - self.last))
+    }
+}
