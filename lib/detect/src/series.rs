@@ -76,8 +76,8 @@ pub struct Series {
     sag: f32,
     /// The mean and mean deviation of the best of a few values: slow noise, which measuring again cannot remove.
     ceiling: (f32, f32),
-    /// The size of the drop when it was confirmed.
-    dropped: Option<f32>,
+    /// The size of the drop when it was confirmed, or 0.
+    dropped: f32,
     /// The first low value, and the value before it: the cause lies between the two.
     pub onset: Moment,
     pub before: Moment,
@@ -117,7 +117,7 @@ impl Series {
     }
 
     pub fn is_down(&self) -> bool {
-        self.dropped.is_some()
+        self.dropped > 0.0
     }
 
     pub fn learned(&self) -> u16 {
@@ -161,10 +161,10 @@ impl Series {
         self.newest = (self.newest + 1) % WINDOW as u8;
         self.window[usize::from(self.newest)] = ((speed - self.origin) / GRAIN).round() as i16;
         self.held = (self.held + 1).min(WINDOW as u8);
-        let step = match self.dropped {
-            Some(size) => self.watch_recovery(size, at),
-            None if self.is_armed() => self.watch_baseline(at),
-            None => {
+        let step = match self.is_down() {
+            true => self.watch_recovery(self.dropped, at),
+            false if self.is_armed() => self.watch_baseline(at),
+            false => {
                 self.estimate(at.time);
                 Step::Steady
             }
@@ -255,7 +255,7 @@ impl Series {
     }
 
     fn go_down(&mut self, size: f32) -> Step {
-        (self.dropped, self.score, self.rise) = (Some(size), 0.0, 0);
+        (self.dropped, self.score, self.rise) = (size.max(GRAIN), 0.0, 0);
         Step::Down(size)
     }
 
@@ -333,7 +333,7 @@ impl Series {
 
     /// Forgets the low values too, so that the baseline never learns from them.
     pub fn recover(&mut self) {
-        (self.dropped, self.score, self.run, self.sag) = (None, 0.0, 0, 0.0);
+        (self.dropped, self.score, self.run, self.sag) = (0.0, 0.0, 0, 0.0);
         let level = (self.level / GRAIN).round() as i16;
         self.window.fill(level);
         self.learned = self.learned.max(WINDOW as u16);
@@ -357,9 +357,9 @@ impl Series {
 
     /// Whether the newest values lean low. Alone that means little; on many hosts at once it is a rollout.
     pub fn is_sagging(&self, least: f32) -> bool {
-        match self.dropped {
-            Some(_) => usize::from(self.run) < WINDOW && self.score == 0.0,
-            None => self.sag >= (0.5 * least).max(SAG_DEVIATIONS * self.noise()),
+        match self.is_down() {
+            true => usize::from(self.run) < WINDOW && self.score == 0.0,
+            false => self.sag >= (0.5 * least).max(SAG_DEVIATIONS * self.noise()),
         }
     }
 

@@ -96,15 +96,6 @@ fn healthy(args: &Args, record: &Record, settings: &Settings) {
         fleet.run_until(args.days * DAY);
         (listed, reports) = (listed + fleet.listed.len(), reports + fleet.cursor);
         for alert in fleet.told {
-            if std::env::var_os("V").is_some() {
-                eprintln!(
-                    "{} {} {:?} {}",
-                    alert.announced.as_ref().unwrap().time,
-                    alert.kind,
-                    alert.places,
-                    alert.summary
-                );
-            }
             *told.entry((alert.kind, alert.metrics.first().cloned().unwrap_or_default())).or_default() += 1;
         }
     }
@@ -146,6 +137,7 @@ fn faulty(args: &Args, record: &Record, settings: &Settings) {
     let one_core = Fault { metric: metric::PEAK, core: Some(1), speed: 0.7 };
     let mut faults: Vec<_> = metric::SENTINELS.iter().map(|metric| (everywhere(metric, 0.9), 2)).collect();
     faults.push((everywhere(metric::PEAK, 0.9), 192));
+    faults.extend([metric::CLOCK, metric::DRAM_READ].map(|metric| (everywhere(metric, 0.7), 2)));
     for fault in [everywhere(metric::PEAK, 0.5), everywhere("flops.f32.fma", 0.9), one_core] {
         faults.extend([(fault, 2), (fault, 192)]);
     }

@@ -78,8 +78,8 @@ impl Host {
             return;
         }
         let key = case.point.key;
-        self.follow_streak(&case, context);
-        let Track { series, cores, least_rollout, streak, .. } = &mut self.tracks[case.index];
+        let streak = self.follow_streak(&case, context);
+        let Track { series, cores, least_rollout, .. } = &mut self.tracks[case.index];
         *least_rollout = case.limits.rollout.max(case.allowance);
         let healed = series.is_down() && self.healed >= Some(series.onset);
         let least = case.limits.list.max(case.allowance);
@@ -98,7 +98,7 @@ impl Host {
             Step::Down(size) => {
                 cores.iter_mut().for_each(|cores| cores.acquit());
                 self.down.insert(key);
-                let (before, onset, streak, wander) = (series.before, series.onset, *streak, series.wander());
+                let (before, onset, wander) = (series.before, series.onset, series.wander());
                 self.report(
                     &case,
                     Drop { source: Source::Series(key), size, before, onset, streak, wander },
@@ -110,11 +110,11 @@ impl Host {
                 self.ask_again(&case, false, outcome)
             }
             Step::Mending if healed || case.stream.sentinel => self.ask_again(&case, false, outcome),
-            Step::Suspect(_) | Step::Steady => self.pursue_streak(&case, outcome),
+            Step::Suspect(_) | Step::Steady => self.pursue_streak(&case, streak, outcome),
             Step::Mending => {}
         }
         if matches!(step, Step::Steady | Step::Recovered) {
-            self.compare_with_peers(&case, context, outcome);
+            self.compare_with_peers(&case, streak, context, outcome);
         }
         self.settle_requests(&case, step, outcome);
     }

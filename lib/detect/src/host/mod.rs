@@ -41,6 +41,8 @@ pub struct Host {
     pub tracks: Map<Key, Track>,
     /// The series that are down, with an alert or still too young for one.
     pub down: BTreeSet<Key>,
+    /// The few series whose last values were low: against their baseline or, while they trail them, their peers'.
+    streaks: BTreeMap<Key, Streak>,
     pub symptoms: BTreeMap<Source, IncidentId>,
     /// Its newest incidents, which a new symptom may belong to.
     pub incidents: Vec<IncidentId>,
@@ -88,8 +90,6 @@ pub struct Track {
     pub cores: Option<Box<Cores>>,
     /// The smallest drop that counts as a rollout, by the limits and the load of its last value.
     pub least_rollout: f32,
-    /// Against its baseline or, while it trails its peers, against theirs.
-    streak: Streak,
     first_seen: Moment,
     last_cpu: u16,
     /// Requests to measure again since the last settled value.
@@ -224,6 +224,7 @@ impl Host {
         let recent = self.time - FORGOTTEN_AFTER;
         self.tracks.retain(|key, track| track.series.seen >= recent || alerting.contains(key));
         self.down.retain(|key| self.tracks.contains_key(key));
+        self.streaks.retain(|key, _| self.tracks.contains_key(key));
         self.primed.retain(|key, _| self.tracks.contains_key(key));
     }
 

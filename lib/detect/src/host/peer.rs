@@ -1,7 +1,10 @@
 //! A host against the others of its class, which finds those that were slow from the first day.
 
 use super::{Context, Host, Outcome, judge::Case, verdict::Drop};
-use crate::symptom::{Event, Source};
+use crate::{
+    streak::Streak,
+    symptom::{Event, Source},
+};
 
 /// A new host is judged from this many values.
 const FIRST_VERDICT: u16 = 4;
@@ -11,7 +14,13 @@ const SETTLED: u16 = 48;
 const STANDARD_ERRORS: f32 = 1.5;
 
 impl Host {
-    pub(super) fn compare_with_peers(&mut self, case: &Case, context: &Context, outcome: &mut Outcome) {
+    pub(super) fn compare_with_peers(
+        &mut self,
+        case: &Case,
+        streak: Streak,
+        context: &Context,
+        outcome: &mut Outcome,
+    ) {
         let key = case.point.key;
         let track = &mut self.tracks[case.index];
         track.turn = track.turn.wrapping_add(1);
@@ -34,7 +43,7 @@ impl Host {
         if firing && gap_now + series.noise() / 2.0 < limit / 2.0 {
             outcome.events.push(Event::Gone(Source::Peer(key)));
         } else if gap_now >= limit / 2.0 && gap >= limit + STANDARD_ERRORS * error {
-            let (source, onset, streak) = (Source::Peer(key), track.first_seen, track.streak);
+            let (source, onset) = (Source::Peer(key), track.first_seen);
             self.report(
                 case,
                 Drop { source, size: gap, before: onset, onset, streak, wander: norm.wander() },

@@ -75,10 +75,10 @@ impl Host {
 
     /// Asks for the drops that the schedule seldom revisits: often while they are young, then hourly.
     pub fn remind(&mut self, catalogue: &Catalogue, outcome: &mut Outcome) {
-        let trailing = self.symptoms.keys().filter(|source| matches!(source, Source::Peer(_)));
-        for key in self.down.iter().copied().chain(trailing.filter_map(Source::key)) {
-            let Some((index, _, track)) = self.tracks.get_full(&key) else { continue };
-            if track.streak.is_overdue(self.time, self.interval) {
+        for (&key, _) in self.streaks.iter().filter(|(_, streak)| streak.is_overdue(self.time, self.interval))
+        {
+            let in_doubt = self.down.contains(&key) || self.symptoms.contains_key(&Source::Peer(key));
+            if let Some(index) = self.tracks.get_index_of(&key).filter(|_| in_doubt) {
                 outcome.wanted.push((catalogue.get(key).metric.clone(), self.next_place(key, index)));
             }
         }

@@ -2,8 +2,9 @@
 
 use roofwatch_model::alert::Severity;
 
-use super::{Context, Host, Outcome, Point, Track, judge::Case};
+use super::{Context, Host, Outcome, Point, judge::Case};
 use crate::{
+    catalogue::Key,
     cause,
     conditions::{CONTENDED, Exposure},
     scale::{MINUTE, Moment, Sense},
@@ -15,8 +16,8 @@ use crate::{
 const GUEST_DIPS_LAST: Moment = 2 * MINUTE;
 /// A guest's clock that wanders by this much follows the turbo, and so the other guests' load.
 const TURBO_WANDER: f32 = 0.012;
-/// A small drop counts towards a rollout's notification from this many wanders.
-const ROLLOUT_WANDERS: f32 = 4.0;
+/// Hosts wander apart, so the hosts of a rollout together wander at least this much less.
+const POOLING: f32 = 3.0;
 
 /// A drop that one of the tests has found.
 pub(super) struct Drop {
@@ -31,31 +32,33 @@ pub(super) struct Drop {
 
 impl Host {
     /// A good value sets back the streaks of the other load bands too.
-    pub(super) fn follow_streak(&mut self, case: &Case, context: &Context) {
+    pub(super) fn follow_streak(&mut self, case: &Case, context: &Context) -> Streak {
         let Point { key, speed, .. } = case.point;
-        let Track { series, streak, .. } = &mut self.tracks[case.index];
+        let series = &self.tracks[case.index].series;
         let trails = !series.is_down() && self.symptoms.contains_key(&Source::Peer(key));
         let (level, wander) = match trails.then(|| context.norms.get(&key)).flatten() {
             Some(norm) => (norm.level - series.waived, norm.wander()),
             None => (series.baseline(), if case.explained { 0.0 } else { series.wander() }),
         };
-        if streak::is_low(level - speed, wander, case.limits) {
-            if !case.stands_in || case.explained {
-                *streak = streak.longer(self.time, self.interval);
-            }
-            return;
+        let low = streak::is_low(level - speed, wander, case.limits);
+        if low && (!case.stands_in || case.explained) {
+            let streak = self.streaks.entry(key).or_default();
+            *streak = streak.longer(self.time, self.interval);
+        } else if !low {
+            let for_all = key.band != CONTENDED && series.is_armed();
+            let bands = if for_all { key.all_bands() } else { key..=key };
+            let ended = |_: &Key, streak: &mut Streak| {
+                *streak = streak.shorter();
+                streak.values() == 0
+            };
+            self.streaks.extract_if(bands, ended).for_each(std::mem::drop);
         }
-        *streak = streak.shorter();
-        if key.band != CONTENDED && series.is_armed() && !self.down.is_empty() {
-            for band in self.down.range(key.all_bands()).filter(|band| **band != key) {
-                self.tracks[band].streak = self.tracks[band].streak.shorter();
-            }
-        }
+        self.streaks.get(&key).copied().unwrap_or_default()
     }
 
     /// In a series with many slow outliers, a streak shows a drop sooner than the score does.
-    pub(super) fn pursue_streak(&mut self, case: &Case, outcome: &mut Outcome) {
-        let Track { series, streak, .. } = &self.tracks[case.index];
+    pub(super) fn pursue_streak(&self, case: &Case, streak: Streak, outcome: &mut Outcome) {
+        let series = &self.tracks[case.index].series;
         if streak.values() < 2 || self.interval == 0 || !series.is_armed() {
             return;
         }
@@ -83,7 +86,8 @@ impl Host {
     /// Makes a symptom of a drop, unless it is too young to list, and asks for the values that would prove it.
     pub(super) fn report(&self, case: &Case, drop: Drop, out: &mut Outcome) {
         let (Drop { source, size, before, onset, streak, wander }, limits) = (drop, case.limits);
-        let (age, large, proof) = (self.time - onset, size >= limits.notify, self.proof(case, size, wander));
+        let (age, large) = (self.time - onset, size >= limits.notify);
+        let proof = self.proof(case, size, wander);
         let one_core = matches!(source, Source::Core(..));
         let measurable = case.stream.sense != Sense::ShareLost && (case.explained || !case.stands_in);
         if large && measurable && self.interval > 0 && streak.lags(proof) {
@@ -94,12 +98,13 @@ impl Host {
         let young = age < GUEST_DIPS_LAST.min(limits.notify_after).max(proof.span / 4);
         // A peer's streak begins only once it is listed.
         let patchy = large && streak.is_short() && !matches!(source, Source::Peer(_));
-        if self.guest && !proven && proof.span > 0 && (young || patchy) {
+        let faint = size < limits.list.max(2.0 * wander) && !self.primed.contains_key(&case.point.key);
+        if self.guest && !proven && proof.span > 0 && (young || patchy || faint) {
             return;
         }
         // A small drop is told only as part of a rollout, where the other hosts are its proof.
-        let beyond_noise = size >= case.allowance.max(ROLLOUT_WANDERS * wander);
-        let lasting = if large { proven } else { beyond_noise && age >= proof.span };
+        let pooled = self.proof(case, size, wander / POOLING).span.max(limits.notify_after);
+        let lasting = if large { proven } else { size >= case.allowance.max(1.5 * wander) && age >= pooled };
         let severity = match size {
             _ if !proven => Severity::Info,
             _ if size < limits.critical => Severity::Warning,

@@ -43,6 +43,30 @@ fn a_small_drop_is_listed_and_not_told() {
 }
 
 #[test]
+fn dips_that_let_good_values_through_are_not_told() {
+    let mut fleet = Fleet::healthy(1);
+    for minute in 0..600 {
+        fleet.machines[0].slow(L2, if minute % 3 == 2 { 1.0 } else { 0.8 });
+        fleet.run(1);
+    }
+    assert_eq!(fleet.told(), [""; 0]);
+    fleet.machines[0].slow(L2, 0.8);
+    assert_eq!(fleet.run(60).told().len(), 1);
+}
+
+#[test]
+fn a_clock_that_wanders_is_told_only_when_it_stays_down() {
+    let mut fleet = Fleet::new(vec![Machine::default()], "");
+    for minute in 0..2000 {
+        fleet.machines[0].slow(metric::CLOCK, 1.0 + 0.08 * (f64::from(minute) / 6.0).sin());
+        fleet.run(1);
+    }
+    assert_eq!(fleet.told(), [""; 0]);
+    fleet.machines[0].slow(metric::CLOCK, 0.88);
+    assert_eq!(fleet.run(70).told().len(), 1);
+}
+
+#[test]
 fn a_drift_that_takes_days_is_found() {
     let mut fleet = Fleet::healthy(1);
     fleet.run(60);
