@@ -53,6 +53,8 @@ const SAG_DEVIATIONS: f32 = 0.55;
 const CEILING_VALUES: usize = 6;
 /// Divided by the number of values: 3% after 20 of them, 1% after 60.
 const YOUNG_WANDER: f32 = 0.6;
+/// A deep fault that passed must not blunt the series for long.
+const WIDEST_WANDER: f32 = 0.1;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Series {
@@ -208,7 +210,7 @@ impl Series {
         let unit = self.noise().max(at.least.min(1.0) / 3.0);
         let gain = ((residual - visible / 2.0) / unit).clamp(-CLIP, CLIP);
         self.sag += (residual.clamp(-3.0 * unit, 3.0 * unit) - self.sag) / SAG_VALUES;
-        self.follow_ceiling();
+        self.follow_ceiling(0);
         // Noise often opens a run before the real step does; the onset is then the step's.
         let fresh_step = self.run > 0
             && gain >= CLIP
@@ -235,11 +237,12 @@ impl Series {
         }
     }
 
-    fn follow_ceiling(&mut self) {
-        let best = (0..CEILING_VALUES).map(|age| self.value(age)).fold(f32::MIN, f32::max);
+    fn follow_ceiling(&mut self, from_age: usize) {
+        let best = (from_age..from_age + CEILING_VALUES).map(|age| self.value(age)).fold(f32::MIN, f32::max);
         let ((mean, deviation), weight) = (&mut self.ceiling, 1.0 / f32::from(self.learned));
-        *mean += weight * (best - *mean);
-        *deviation += weight * ((best - *mean).abs() - *deviation);
+        let step = (best - *mean).clamp(-WIDEST_WANDER, WIDEST_WANDER);
+        *mean += weight * step;
+        *deviation += weight * (step.abs() - *deviation);
     }
 
     fn confirmed(&self, visible: f32, at: Circumstances) -> Option<f32> {
@@ -322,6 +325,12 @@ impl Series {
         self.score = (self.score + gain).max(0.0);
         self.run = self.run.saturating_add(1);
         if self.score >= if at.healed { SURE_IF_EXPLAINED } else { RECOVERED } {
+            // A dip that ended by itself was wander, which would be underrated if only the good times counted.
+            if !at.healed {
+                (0..usize::from(self.run).min(WINDOW - CEILING_VALUES))
+                    .rev()
+                    .for_each(|age| self.follow_ceiling(age));
+            }
             self.recover();
             Step::Recovered
         } else if gain > 0.0 {

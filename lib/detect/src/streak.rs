@@ -14,7 +14,7 @@ const LOW: f32 = 0.6;
 const VALUES: u8 = 16;
 const FEW_VALUES: u8 = 6;
 const MANY_SPANS: Moment = 20;
-/// A good value cancels this many low ones.
+/// A good value cancels this many low ones, and the time of as many reports.
 const SETBACK: u8 = 5;
 /// A drop of fewer wanders than this takes longer to prove, by the fourth power and up to a limit.
 const CLEAR_WANDERS: f32 = 6.0;
@@ -68,9 +68,10 @@ impl Streak {
     }
 
     /// A good value ends a short streak and sets a long one back.
-    pub fn shorter(self) -> Self {
-        let values = self.values.saturating_sub(SETBACK);
-        Self { span: self.span / Moment::from(self.values.max(1)) * Moment::from(values), values, ..self }
+    pub fn shorter(self, interval: Moment) -> Self {
+        let step = interval.max(self.span / Moment::from(self.values.max(1)));
+        let (span, values) = (self.span - Moment::from(SETBACK) * step, self.values.saturating_sub(SETBACK));
+        if span > 0 && values > 0 { Self { span, values, ..self } } else { Self::default() }
     }
 
     pub fn values(self) -> u8 {

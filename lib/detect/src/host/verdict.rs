@@ -48,7 +48,7 @@ impl Host {
             let for_all = key.band != CONTENDED && series.is_armed();
             let bands = if for_all { key.all_bands() } else { key..=key };
             let ended = |_: &Key, streak: &mut Streak| {
-                *streak = streak.shorter();
+                *streak = streak.shorter(self.interval);
                 streak.values() == 0
             };
             self.streaks.extract_if(bands, ended).for_each(std::mem::drop);
