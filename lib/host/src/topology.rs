@@ -73,7 +73,8 @@ fn caches(folder: &Tree, cpu: u32, online: &CpuSet) -> Vec<Cache> {
             "Instruction" => CacheType::Instruction,
             _ => CacheType::Unified,
         };
-        let shared = index.parse("shared_cpu_list").or_else(|| index.mask("shared_cpu_map"));
+        // Where the two disagree, as some kernels have them on Bulldozer, the mask is right.
+        let shared = index.mask("shared_cpu_map").or_else(|| index.parse("shared_cpu_list"));
         let kib = index.text("size").and_then(|size| size.strip_suffix('K')?.parse::<u64>().ok());
         let cpus = shared.unwrap_or_default().and(online).or(&CpuSet::from_iter([cpu]));
         Some(Cache { level: index.parse("level")?, holds, size_bytes: kib.map(|kib| kib * 1024), cpus })

@@ -57,11 +57,12 @@ macro_rules! compute_kernel {
             // SAFETY: the caller has checked the CPU; the code touches `registers` and clobbered registers only.
             unsafe {
                 vector_asm!(
-                    $frame!(load), ".p2align 6", "2:", ".rept 4",
-                    $(concat!(".irp r,", $register), compute_kernel!(@$step $product, $sum), ".endr",)*
-                    ".endr", $frame!(repeat), $frame!(store),
+                    $frame!(load), ".p2align 6", "2:",
+                    compute_kernel!(@unrolled concat!(
+                        $(".irp r,", $register, "\n", compute_kernel!(@$step $product, $sum), "\n.endr\n",)*)),
+                    $frame!(repeat), $frame!(store),
                     registers = in(reg) registers, rounds = inout(reg) rounds => _,
-                                    )
+                )
             }
         }
         $crate::kernels::ComputeKernel {
@@ -71,6 +72,8 @@ macro_rules! compute_kernel {
             code,
         }
     }};
+    // An outer `.rept` would eat the `\()` that ends a register's name.
+    (@unrolled $steps:expr) => { concat!($steps, $steps, $steps, $steps) };
     (@P $product:expr, $sum:expr) => { $product };
     (@S $product:expr, $sum:expr) => { $sum };
 }
