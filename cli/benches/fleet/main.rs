@@ -1,11 +1,14 @@
-//! Measures one collector on SQLite, with TLS and detection on. `docs/scale.md` has the results.
+//! Measures one collector, with TLS and detection on. `docs/scale.md` has the results.
 //!
-//!     cargo bench --bench fleet -- [ingest] [fill] [fleet]
+//!     cargo bench --bench fleet -- [ingest] [fill] [fleet] [postgres]
 //!
 //! `fleet` runs on a copy of the store that `fill` leaves in Cargo's folder for temporary files.
 
 #[path = "../../tests/common/mod.rs"]
 mod common;
+#[allow(dead_code)]
+#[path = "../../tests/fleet/postgres.rs"]
+mod postgres;
 mod prometheus;
 
 use std::{
@@ -26,7 +29,8 @@ const STEADY: Duration = Duration::from_secs(60);
 
 fn main() {
     let chosen: Vec<_> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
-    let parts: [(&str, fn()); 3] = [("ingest", ingest), ("fill", fill), ("fleet", fleet)];
+    let parts: [(&str, fn()); 4] =
+        [("ingest", ingest), ("fill", fill), ("fleet", fleet), ("postgres", on_postgres)];
     for (name, part) in parts {
         if chosen.is_empty() || chosen.iter().any(|chosen| chosen == name) {
             part();
@@ -169,6 +173,28 @@ fn fleet() {
         "fleet: a stop saves {state} MiB of state in {:.1} s; {alerts} alerts, {notified} above info",
         stopping.elapsed().as_secs_f64()
     );
+}
+
+/// About the rate of 100,000 hosts, a report to an upload while the collector keeps up.
+fn on_postgres() {
+    for start in [|| vec![postgres::Server::start()], postgres::distributed] {
+        let servers = start();
+        let collector = Collector::start(&["--tls", "--store", &servers[0].url()]);
+        let began = Instant::now();
+        succeeds(&mut load(&collector, &["--hosts", "1000", "--interval", "600ms", "--duration", "15s"]));
+        let count = |rest: &str| servers[0].number(&format!("SELECT COUNT(*) FROM {rest}")) as f64;
+        within(HOURS, "all is judged", || {
+            std::thread::sleep(Duration::from_millis(250));
+            (count("arrivals WHERE judged = 0") == 0.0).then_some(())
+        });
+        let seconds = began.elapsed().as_secs_f64();
+        println!(
+            "postgres: {} data servers; {:.0} reports/s in {:.0} uploads/s stored and judged",
+            servers.len() - 1,
+            count("reports") / seconds,
+            count("arrivals") / seconds,
+        );
+    }
 }
 
 const QUERIES: [&str; 6] = [

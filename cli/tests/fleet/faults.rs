@@ -10,6 +10,7 @@ use tempfile::TempDir;
 use crate::{
     common::{Collector, Process, eventually, roofwatch, succeeds},
     machine::{Namespace, SmallDisk},
+    postgres::Server,
     rig::*,
 };
 
@@ -135,6 +136,19 @@ fn many_kills_lose_nothing_on_sqlite() {
 #[ignore = "needs PostgreSQL"]
 fn many_kills_lose_nothing_on_postgresql() {
     survives_kills(Store::distributed(), kills());
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_failover_to_a_synchronous_standby_loses_nothing() {
+    let mut primary = Server::start();
+    let standby = primary.standby();
+    let mut collectors = [Collector::start(&["--tls", "--store", &primary.url_with(&standby)])];
+    let daemon = Daemon::start(&collectors, "web-1", collectors[0].folder.path().join("web-1"));
+    collectors[0].wait_for_reports("web-1", 20);
+    primary.kill();
+    standby.ask("SELECT pg_promote()");
+    assert_eq!(audit(&Store(vec![standby]), &mut collectors, &mut [daemon])[0].1, 0);
 }
 
 /// Each collector has a link of its own to the daemon's namespace, and gets TLS without asking.

@@ -2,7 +2,10 @@
 
 use std::{
     fs,
-    os::unix::{fs::chown, process::CommandExt},
+    os::unix::{
+        fs::{PermissionsExt, chown},
+        process::CommandExt,
+    },
     path::{Path, PathBuf},
     process::Command,
 };
@@ -47,10 +50,31 @@ impl Server {
         succeeds(
             program("initdb").args(["--no-sync", "--auth=trust", "--username=postgres"]).arg(folder.path()),
         );
-        fs::write(folder.path().join("pg_hba.conf"), "host all all 127.0.0.0/8 trust\n").unwrap();
+        fs::write(folder.path().join("pg_hba.conf"), "host all,replication all 127.0.0.0/8 trust\n").unwrap();
         let mut server = Self { process: None, address: own_loopback_address(), folder };
         server.resume();
         server
+    }
+
+    /// Starts a copy that every commit waits for from now on.
+    pub fn standby(&self) -> Self {
+        let folder = TempDir::new().unwrap();
+        fs::set_permissions(folder.path(), fs::Permissions::from_mode(0o700)).unwrap();
+        give_to_server(folder.path());
+        succeeds(
+            program("pg_basebackup").args(["-NR", "-cfast", "-d", &self.url(), "-D"]).arg(folder.path()),
+        );
+        let mut standby = Self { process: None, address: own_loopback_address(), folder };
+        standby.resume();
+        self.ask("ALTER SYSTEM SET synchronous_standby_names = '*'");
+        self.ask("SELECT pg_reload_conf()");
+        let waited_for = "SELECT COUNT(*) FROM pg_stat_replication WHERE sync_state = 'sync'";
+        eventually("the standby is synchronous", || (self.number(waited_for) == 1).then_some(()));
+        standby
+    }
+
+    pub fn url_with(&self, standby: &Self) -> String {
+        format!("postgres://postgres@{}:{PORT},{}:{PORT}/postgres", self.address, standby.address)
     }
 
     pub fn folder(&self) -> &Path {
@@ -76,7 +100,7 @@ impl Server {
                 "2048",
             ]);
             let mut process = Process::spawn(&mut command);
-            let is_ready = |process: &Process| process.log().contains("ready to accept connections");
+            let is_ready = |process: &Process| process.log().contains("ready to accept");
             eventually("PostgreSQL has started or failed", || {
                 (is_ready(&process) || !process.is_running()).then_some(())
             });
@@ -95,8 +119,12 @@ impl Server {
         process.kill();
     }
 
+    pub fn ask(&self, sql: &str) -> String {
+        succeeds(program("psql").args(["-XAtc", sql, &self.url()]))
+    }
+
     pub fn number(&self, sql: &str) -> u64 {
-        succeeds(program("psql").args(["-XAtc", sql, &self.url()])).trim().parse().unwrap()
+        self.ask(sql).trim().parse().unwrap()
     }
 }
 
