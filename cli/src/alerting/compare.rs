@@ -1,6 +1,6 @@
 //! `compare`: a gate that fails when the second side is slower than the first.
 
-use std::{process::ExitCode, slice, time::Duration};
+use std::{collections::BTreeSet, process::ExitCode, slice, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use roofwatch_detect::compare::{self, Comparison, Effect, Verdict};
@@ -96,6 +96,10 @@ fn report(result: &Comparison, all: bool) -> String {
         count(Verdict::WithinNoise),
         result.not_compared.len(),
     ))];
+    let reasons: BTreeSet<&str> = result.not_compared.iter().map(|metric| metric.reason).collect();
+    if !all && !reasons.is_empty() {
+        parts.push(format!("Not compared: {}. --all lists them.", Vec::from_iter(reasons).join("; ")));
+    }
     parts.extend(result.faults.iter().map(|fault| printable(fault)));
     let mut add_table = |titles: &[&str], rows: Vec<Vec<String>>| {
         parts.extend((!rows.is_empty()).then(|| table(titles, rows)))

@@ -34,8 +34,9 @@ pub fn stretches(values: &[f64]) -> Vec<f64> {
 fn usual_scatter(metric: &str) -> f64 {
     match Exposure::of(metric, false) {
         _ if metric == cause::JITTER => 1.0,
+        _ if metric.contains(".l3.") || metric == "latency.core_to_core" => 0.1,
         Exposure::Shared => 0.05,
-        _ => 0.025,
+        _ => 0.04,
     }
 }
 
@@ -60,7 +61,10 @@ impl Estimate {
         }
         let seen = (squares / freedom.max(1) as f64).sqrt();
         let (scatter, freedom) = match freedom {
-            LEAST_FREEDOM.. => (seen.max(usual_scatter(metric) / 10.0), freedom as f64),
+            // A few runs in a row agree better than runs at different times do.
+            LEAST_FREEDOM.. => {
+                (seen.max(usual_scatter(metric) * (2.0 / freedom as f64).max(0.1)), freedom as f64)
+            }
             _ => (seen.max(usual_scatter(metric)), f64::INFINITY),
         };
         Self { before: before / weights, shift: shift / weights, error: scatter / weights.sqrt(), freedom }
@@ -89,6 +93,6 @@ mod tests {
     #[test]
     fn single_runs_get_the_usual_scatter() {
         let margin = Estimate::new("m", vec![[vec![1.0], vec![1.0]]]).margin(1);
-        assert!((margin - 1.96 * 0.025 * 2.0f64.sqrt()).abs() < 1e-3);
+        assert!((margin - 1.96 * 0.04 * 2.0f64.sqrt()).abs() < 1e-3);
     }
 }
