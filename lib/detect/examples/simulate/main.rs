@@ -88,24 +88,25 @@ impl<'a> Fleet<'a> {
 }
 
 fn healthy(args: &Args, record: &Record, settings: &Settings) {
-    let (mut listed, mut reports, mut told) = (0, 0, BTreeMap::<_, usize>::new());
+    let (mut listed, mut reports, mut told) = (0, 0, Vec::new());
     for class in 0..args.classes {
         let seed = |host| args.seed << 32 | class << 16 | host as u64;
         let mut fleet =
             Fleet::new(settings, (0..args.hosts).map(|host| Host::new(record, args.shape, 2, seed(host))));
         fleet.run_until(args.days * DAY);
         (listed, reports) = (listed + fleet.listed.len(), reports + fleet.cursor);
-        for alert in fleet.told {
-            *told.entry((alert.kind, alert.metrics.first().cloned().unwrap_or_default())).or_default() += 1;
-        }
+        told.extend(fleet.told);
     }
     let host_days = (args.classes as usize * args.hosts) as f64 * args.days as f64;
-    let total: usize = told.values().sum();
+    let total = told.len();
     println!("Healthy: {total} notifications and {listed} listed alerts in {host_days} host-days");
     println!("  per 1,000 host-days: {:.2} notifications", 1000.0 * total as f64 / host_days);
     let scheduled = host_days * (DAY / INTERVAL_SECONDS) as f64;
     println!("  requests to measure again, per scheduled report: {:.2}", reports as f64 / scheduled - 1.0);
-    told.iter().for_each(|((kind, metric), count)| println!("  {count} {kind} {metric}"));
+    for alert in told.iter().take(10) {
+        let told_at = alert.announced.as_ref().map_or(alert.fired, |first| first.time);
+        println!("  {told_at} {} {}", alert.kind, alert.summary);
+    }
 }
 
 /// The minutes from a fault, at any hour of a host's second day, to its notification.
