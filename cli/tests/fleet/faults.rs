@@ -151,6 +151,21 @@ fn a_failover_to_a_synchronous_standby_loses_nothing() {
     assert_eq!(audit(&Store(vec![standby]), &mut collectors, &mut [daemon])[0].1, 0);
 }
 
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_daemon_that_restarts_while_the_database_is_down_is_let_back_in() {
+    let mut store = Store::postgres();
+    let mut collectors = [store.collector(&["--tls"])];
+    let mut daemon = Daemon::start(&collectors, "web-1", collectors[0].folder.path().join("web-1"));
+    daemon.wait_until_caught_up();
+    store.0[0].kill();
+    daemon.kill();
+    daemon.process = Process::spawn(&mut daemon.command);
+    daemon.process.wait_for_log("cannot deliver");
+    store.0[0].resume();
+    audit(&store, &mut collectors, &mut [daemon]);
+}
+
 /// Each collector has a link of its own to the daemon's namespace, and gets TLS without asking.
 fn survives_partitions(store: fn() -> Store) {
     let (site, edge) = (Namespace::new(), Namespace::new());

@@ -5,17 +5,20 @@ mod enrol;
 use std::{
     collections::HashMap,
     pin::Pin,
-    sync::{Arc, Mutex, atomic::AtomicI64},
+    sync::{Arc, Mutex, Weak, atomic::AtomicI64},
     task::{Context, Poll},
     time::{Duration, Instant},
 };
 
 use roofwatch_proto::{
-    limits,
+    Backoff, limits,
     secret::{self, Digest},
     v1,
 };
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::{
+    runtime::Handle,
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc},
+};
 use tokio_stream::Stream;
 use tonic::{Request, Response, Status};
 
@@ -128,7 +131,7 @@ pub struct Attachment {
     shared: Arc<Shared>,
     secret: Digest,
     link: i64,
-    session: std::sync::Weak<Session>,
+    session: Weak<Session>,
     directives: mpsc::Receiver<Box<v1::Directive>>,
 }
 
@@ -150,13 +153,23 @@ impl Drop for Attachment {
                 .is_some_and(|current| Arc::ptr_eq(current, session))
         });
         current.inspect(|session| sessions.remove(session));
-        let (secret, link) = (self.secret, self.link);
-        let detach = "UPDATE hosts SET collector = 0 WHERE secret_digest = $1 AND link = $2";
-        drop(
-            self.shared
-                .writer
-                .submit(Haste::CanWait, move |sql| sql.execute(detach, params![&secret[..], link])),
-        );
+        let (shared, secret, link) = (self.shared.clone(), self.secret, self.link);
+        let update = "UPDATE hosts SET collector = 0 WHERE secret_digest = $1 AND link = $2";
+        let detach = move || {
+            shared.writer.submit(Haste::CanWait, move |sql| sql.execute(update, params![&secret[..], link]))
+        };
+        let mut written = detach();
+        // Until the store knows, the host's next daemon is taken for a copy and turned away.
+        let was_attached = !self.session.ptr_eq(&Weak::new());
+        if let Some(runtime) = Handle::try_current().ok().filter(|_| was_attached) {
+            runtime.spawn(async move {
+                let mut backoff = Backoff::default();
+                while written.await.is_err() {
+                    tokio::time::sleep(backoff.next_delay()).await;
+                    written = detach();
+                }
+            });
+        }
     }
 }
 
