@@ -1,6 +1,8 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=roofwatch.proto");
     let descriptors = protox::compile(["roofwatch.proto"], ["."])?;
+    let folder = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
+    std::fs::write(folder.join("descriptors.bin"), protox::prost::Message::encode_to_vec(&descriptors))?;
     // Sorted maps give equal facts equal bytes, which is how the store tells that nothing changed.
     tonic_prost_build::configure()
         .codec_path("crate::buffers::SmallCodec")

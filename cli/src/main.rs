@@ -3,12 +3,13 @@
 mod alerting;
 mod fleet;
 mod local;
+mod manual;
 mod output;
 mod signals;
 
 use std::{io::IsTerminal, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
 #[derive(Parser)]
@@ -30,11 +31,25 @@ enum Command {
     Fleet(fleet::Command),
     #[command(flatten)]
     Alerting(alerting::Command),
+    #[command(flatten)]
+    Manual(manual::Command),
+}
+
+/// To Nagios and Slurm, the usual exit code for wrong usage would say that the host is critical.
+fn refuse(error: clap::Error) -> ExitCode {
+    let guess = Cli::command().ignore_errors(true).try_get_matches();
+    let is_check = guess.is_ok_and(|guess| guess.subcommand_name() == Some("check"));
+    let _ = error.print();
+    ExitCode::from(if is_check && error.use_stderr() { local::UNKNOWN } else { error.exit_code() as u8 })
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
-    let colour = std::io::stderr().is_terminal();
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return refuse(error),
+    };
+    let colour =
+        std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .with_ansi(colour)
@@ -45,6 +60,7 @@ fn main() -> ExitCode {
         Command::Local(command) => command.run(),
         Command::Fleet(command) => command.run(),
         Command::Alerting(command) => command.run(),
+        Command::Manual(command) => command.run(Cli::command()),
     };
     outcome.unwrap_or_else(|error| {
         if output::is_closed_pipe(&error) {

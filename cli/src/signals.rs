@@ -1,5 +1,8 @@
-//! The signals that ask for a clean stop.
+//! What passes between a long-running command and whoever started it.
 
+use std::time::Duration;
+
+use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
 /// Ends at SIGTERM or SIGINT. Both are caught from this call on, which needs a tokio runtime.
@@ -8,4 +11,19 @@ pub fn stop_requested() -> std::io::Result<impl Future<Output = ()>> {
     Ok(async move {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
     })
+}
+
+/// Tells systemd, if that is what started this process, that it is ready. Its watchdog is then fed from
+/// the tokio runtime, and so only while that turns.
+pub fn announce_ready() {
+    let _ = sd_notify::notify(false, &[NotifyState::Ready]);
+    let mut micros = 0;
+    if sd_notify::watchdog_enabled(false, &mut micros) {
+        tokio::spawn(async move {
+            loop {
+                let _ = sd_notify::notify(false, &[NotifyState::Watchdog]);
+                tokio::time::sleep(Duration::from_micros(micros / 3)).await;
+            }
+        });
+    }
 }

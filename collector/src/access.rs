@@ -5,6 +5,7 @@ use std::{
     sync::Mutex,
 };
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::{HeaderMap, header::AUTHORIZATION};
 use roofwatch_proto::secret::{self, Pin, Token};
 
@@ -47,6 +48,13 @@ pub struct Tokens {
 
 pub fn bearer(headers: &HeaderMap) -> Option<&str> {
     headers.get(AUTHORIZATION)?.to_str().ok()?.strip_prefix("Bearer ")
+}
+
+/// From basic authentication, which is how a browser shows a token.
+pub fn password(headers: &HeaderMap) -> Option<String> {
+    let encoded = headers.get(AUTHORIZATION)?.to_str().ok()?.strip_prefix("Basic ")?;
+    let pair = String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok()?;
+    Some(pair.split_once(':')?.1.trim().to_owned())
 }
 
 fn stored_secret(sql: &mut dyn Sql, name: &str) -> Result<Vec<u8>, Error> {

@@ -12,7 +12,7 @@ use crate::{
     access::Role,
     judge::Task,
     now_ms,
-    query::find_host,
+    query::{Filter, Wanted, find_host, list_hosts},
     store::{Error, Sql, params},
     to_json,
 };
@@ -76,6 +76,27 @@ impl v1::admin_server::Admin for Service {
         // The task stays until it is done, so there is no need to wait for it.
         self.0.store.call(move |store| store.write(retire)).await?;
         Ok(Response::new(v1::Empty {}))
+    }
+
+    async fn direct(&self, request: Request<v1::DirectRequest>) -> Result<Response<v1::Directed>, Status> {
+        let v1::DirectRequest { filter, directive } = request.into_inner();
+        let filter = Filter::parse(filter.as_ref())?;
+        let directive = directive.and_then(v1::Directive::into_model);
+        let document = to_json(
+            &directive
+                .ok_or_else(|| Status::invalid_argument("this collector does not know that request"))?,
+        );
+        let direct = move |store: &crate::Store| {
+            let hosts = store.read(|sql| list_hosts(sql, &filter, Wanted::default()))?;
+            let (connected, others): (Vec<_>, Vec<_>) =
+                hosts.into_iter().partition(|(_, host)| host.state == "connected");
+            let rows: Vec<_> =
+                connected.iter().flat_map(|(id, _)| *params![*id, now_ms(), &document[..]]).collect();
+            store.write(|sql| sql.insert_new("directives", &["host", "made", "document"], &rows))?;
+            let names = |hosts: Vec<(i64, v1::Host)>| hosts.into_iter().map(|(_, host)| host.name).collect();
+            Ok(v1::Directed { asked: names(connected), not_connected: names(others) })
+        };
+        Ok(Response::new(self.0.store.call(direct).await?))
     }
 
     async fn token(&self, request: Request<v1::TokenRequest>) -> Result<Response<v1::TokenText>, Status> {

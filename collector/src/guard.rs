@@ -31,16 +31,18 @@ pub async fn answer(shared: Arc<Shared>, mut routes: Router, mut request: Reques
         .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
     let service = request.uri().path().strip_prefix("/roofwatch.v1.").and_then(|rest| rest.split('/').next());
     let (is_daemons, is_upload) = (matches!(service, Some("Session" | "Ingest")), service == Some("Ingest"));
-    let is_greeting = request.uri().path() == "/";
+    let is_health = ["/healthz", "/grpc.health.v1.Health/Check"].contains(&request.uri().path());
     let role = if service == Some("Admin") { Role::Operator } else { Role::Reader };
     let answering = async {
         check_browser(&request, matches!(shared.access, Access::Open))?;
         let secret = access::bearer(request.headers());
+        // A browser sends a password by itself, so one is good for reading only.
+        let password = access::password(request.headers()).filter(|_| request.method() == Method::GET);
         if is_upload {
             let session = secret.and_then(|secret| shared.sessions.by_secret(secret));
             let session = session.ok_or_else(|| Status::unauthenticated("this daemon is not attached"))?;
             request.extensions_mut().insert(Arc::new(shared.gate.admit(session).await?));
-        } else if !is_daemons && !is_greeting && !shared.access.allows(secret, role) {
+        } else if !is_daemons && !is_health && !shared.access.allows(secret.or(password.as_deref()), role) {
             return Err(Status::unauthenticated(format!(
                 "this needs the {0} token; give --token-file the {0}.token from the collector's data folder",
                 role.name()
@@ -58,7 +60,7 @@ pub async fn answer(shared: Arc<Shared>, mut routes: Router, mut request: Reques
     let belongs = outcome.as_ref().is_ok_and(|response| {
         response.status().is_success() && !response.headers().contains_key("grpc-status")
     });
-    (outcome.unwrap_or_else(|status| refusal(status, is_grpc)), belongs && !is_greeting)
+    (outcome.unwrap_or_else(|status| refusal(status, is_grpc)), belongs && !is_health)
 }
 
 fn refusal(status: Status, is_grpc: bool) -> Response {
@@ -66,7 +68,9 @@ fn refusal(status: Status, is_grpc: bool) -> Response {
     match status.code() {
         _ if is_grpc => status.into_http(),
         Code::Unauthenticated => {
-            (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], text).into_response()
+            let text = "Sign in with any user name, and the reader token as the password.\n";
+            (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, r#"Basic realm="roofwatch""#)], text)
+                .into_response()
         }
         _ => (StatusCode::FORBIDDEN, text).into_response(),
     }

@@ -8,6 +8,7 @@ mod dictionary;
 mod guard;
 mod ingest;
 mod judge;
+mod metrics;
 pub mod notify;
 pub mod offline;
 mod outbox;
@@ -21,6 +22,7 @@ mod session;
 mod steward;
 mod store;
 mod tls;
+mod web;
 
 use std::{
     fs::File,
@@ -52,6 +54,8 @@ use self::{
     store::{Location, Store, params},
 };
 
+const WIDE_READS: usize = 2;
+
 /// What a collector's parts share.
 struct Shared {
     /// Random at each start.
@@ -65,6 +69,7 @@ struct Shared {
     access: Access,
     retention: Retention,
     max_hosts: i64,
+    wide_reads: tokio::sync::Semaphore,
 }
 
 impl Shared {
@@ -72,6 +77,15 @@ impl Shared {
     /// nobody waits for that, so an idle collector can leave the disk alone.
     fn term(&self) -> Duration {
         Duration::from_secs(if self.store.is_shared() { 10 } else { 600 })
+    }
+
+    /// For reads of the whole fleet. Few run at once, so that they neither fill memory nor hold up ingest.
+    async fn read_in_turn<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut dyn store::Sql) -> Result<T, store::Error> + Send + 'static,
+    ) -> Result<T, tonic::Status> {
+        let _turn = self.wide_reads.acquire().await;
+        Ok(self.store.call(|store| store.read(work)).await?)
     }
 
     fn term_end(&self) -> i64 {
@@ -115,6 +129,7 @@ impl Collector {
             access,
             retention: config.retention,
             max_hosts: config.max_hosts.into(),
+            wide_reads: tokio::sync::Semaphore::new(WIDE_READS),
         });
         shared.store.write(|sql| {
             // The folder's lock shows that whoever used this file before is gone.

@@ -101,7 +101,7 @@ fn expire_host(sql: &mut dyn Sql, host: i64, raw: i64, hourly: i64) -> Result<()
 }
 
 fn forget_host(sql: &mut dyn Sql, host: i64) -> Result<(), Error> {
-    for table in ["notes", "roofs", "verdicts"] {
+    for table in ["notes", "roofs", "verdicts", "levels"] {
         sql.execute(&format!("DELETE FROM {table} WHERE host = $1"), params![host])?;
     }
     sql.execute("DELETE FROM hosts WHERE id = $1", params![host]).map(drop)

@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use axum::{Router, body::Body, routing::get};
+use axum::{Router, body::Body};
 use hyper::service::service_fn;
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
@@ -34,7 +34,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tonic::service::Routes;
 
-use crate::{Complaint, Shared, admin, guard, ingest, query, session};
+use crate::{Complaint, Shared, admin, guard, ingest, query, session, web};
 
 /// A connection that has not shown a secret by then is closed.
 const STRANGER_TIME: Duration = Duration::from_secs(30);
@@ -45,8 +45,6 @@ const CONNECTION_WINDOW_BYTES: u32 = 65_535;
 const SMALL_MESSAGE_BYTES: usize = 16 << 10;
 /// Descriptors that connections leave to the store and the notifiers.
 const SPARE_DESCRIPTORS: u64 = 128;
-const GREETING: &str = "This is a roofwatch collector. Ask it with `roofwatch hosts`, `roofwatch roofline HOST`, \
-                        `roofwatch history HOST METRIC` or `roofwatch alerts`.\n";
 
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
@@ -71,6 +69,12 @@ struct Server {
 }
 
 fn routes(shared: &Arc<Shared>) -> Router {
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(roofwatch_proto::v1::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    const VALID: &str = "the descriptors come from the protobuf compiler";
     Routes::new(
         IngestServer::new(ingest::Service(shared.clone())).max_decoding_message_size(limits::MESSAGE_BYTES),
     )
@@ -83,9 +87,12 @@ fn routes(shared: &Arc<Shared>) -> Router {
     .add_service(
         AdminServer::new(admin::Service(shared.clone())).max_decoding_message_size(SMALL_MESSAGE_BYTES),
     )
+    .add_service(tonic_health::server::health_reporter().1.max_decoding_message_size(SMALL_MESSAGE_BYTES))
+    .add_service(reflection().build_v1().expect(VALID))
+    .add_service(reflection().build_v1alpha().expect(VALID))
     .prepare()
     .into_axum_router()
-    .route("/", get(async || GREETING))
+    .merge(web::routes(shared))
 }
 
 /// Never returns. Dropping it closes all connections.

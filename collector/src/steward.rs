@@ -40,7 +40,7 @@ pub fn run(shared: &Shared, stop: &Stop) {
 
 /// At most once: the detectors ask again if no answer comes.
 fn pass_on_directives(shared: &Shared) -> Result<(), Error> {
-    let select = "SELECT id, host, document FROM directives WHERE (SELECT collector FROM hosts WHERE hosts.id = host) = $1";
+    let select = "SELECT id, host, document FROM directives WHERE (SELECT collector FROM hosts WHERE hosts.id = host) = $1 ORDER BY id";
     let rows = shared.store.read(|sql| sql.query(select, params![shared.id]))?;
     if rows.is_empty() {
         return Ok(());

@@ -1,6 +1,7 @@
 //! Schedules probes on a host and delivers the reports.
 
 mod budget;
+mod exporter;
 pub mod load;
 mod observer;
 pub mod pause;
@@ -10,6 +11,7 @@ mod schedule;
 pub mod settings;
 mod supervisor;
 pub mod uplink;
+pub mod verdict;
 pub mod worker;
 
 use std::{fs::File, io::Write, path::PathBuf};
@@ -18,7 +20,7 @@ use roofwatch_model::{Directive, Report};
 use tokio::sync::mpsc;
 
 pub use self::{budget::needed_percent, settings::Settings};
-use self::{sampler::Sampler, uplink::Uplink};
+use self::{exporter::Exporter, sampler::Sampler, uplink::Uplink};
 
 /// Requests beyond this many wait at the collector.
 const WAITING_DIRECTIVES: usize = 16;
@@ -33,6 +35,8 @@ pub enum Error {
     Topology(#[from] roofwatch_host::TopologyError),
     #[error("cannot lower the daemon's priority: {0}; allow it the system call sched_setattr")]
     Priority(std::io::Error),
+    #[error("cannot serve metrics at {address}: {cause}; give --metrics another address")]
+    Metrics { address: std::net::SocketAddr, cause: std::io::Error },
     #[error("cannot write {path}: {cause}; give --record a file that this user can write")]
     Record { path: PathBuf, cause: std::io::Error },
 }
@@ -42,6 +46,7 @@ pub struct Daemon {
     uplink: Uplink,
     directives: mpsc::Receiver<Directive>,
     record: Option<File>,
+    exporter: Option<Exporter>,
 }
 
 impl Daemon {
@@ -57,7 +62,11 @@ impl Daemon {
         let record = settings.record.as_ref().map(open).transpose()?;
         let (requests, directives) = mpsc::channel(WAITING_DIRECTIVES);
         let uplink = Uplink::start(settings.uplink(join_token)?, requests)?;
-        Ok(Self { sampler: Sampler::new(settings)?, uplink, directives, record })
+        let serve = |address| {
+            Exporter::start(address, uplink.health()).map_err(|cause| Error::Metrics { address, cause })
+        };
+        let exporter = settings.metrics.map(serve).transpose()?;
+        Ok(Self { sampler: Sampler::new(settings)?, uplink, directives, record, exporter })
     }
 
     /// Reports until `shutdown`, which ends a running probe at once, and then says goodbye.
@@ -68,6 +77,7 @@ impl Daemon {
                 file.write_all(line.as_bytes())
                     .unwrap_or_else(|error| tracing::warn!("cannot record a report: {error}"));
             }
+            self.exporter.iter().for_each(|exporter| exporter.note(&report));
             self.uplink.send(report);
         };
         tokio::select! {

@@ -92,7 +92,7 @@ impl Sampler {
 
     /// Never returns.
     pub async fn run(&mut self, directives: &mut mpsc::Receiver<Directive>, send: impl Fn(Report)) {
-        let mut due = Instant::now();
+        let (mut due, started_up) = (Instant::now(), std::sync::Once::new());
         loop {
             let occasion = tokio::select! {
                 // The schedule goes first, so that no flood of requests can silence the host.
@@ -101,6 +101,10 @@ impl Sampler {
                 Some(directive) = directives.recv() => match directive {
                     Directive::Measure(wanted) => Occasion::Confirmation(wanted),
                     Directive::Survey => Occasion::Survey(None),
+                    Directive::Pause(_) | Directive::Resume => {
+                        self.switch(&directive);
+                        continue;
+                    }
                 },
             };
             let is_scheduled = matches!(occasion, Occasion::Schedule);
@@ -113,10 +117,25 @@ impl Sampler {
                 if let Some(survey) = self.owed.take_if(is_worth_trying) {
                     send(self.report(survey).await);
                 }
+                started_up.call_once(roofwatch_sys::process::release_start_up_code);
                 let wait = self.settings.interval.mul_f64(1.0 + JITTER * (2.0 * fastrand::f64() - 1.0));
                 // Even a daemon that is behind leaves a gap in which requests are heard.
                 due = (started + wait).max(Instant::now() + Duration::from_millis(2));
             }
+        }
+    }
+
+    fn switch(&self, directive: &Directive) {
+        let outcome = match directive {
+            Directive::Pause(length) => pause::pause(
+                &self.settings.data,
+                length.and_then(|length| Timestamp::now().checked_add(length).ok()),
+            ),
+            _ => pause::resume(&self.settings.data),
+        };
+        match outcome {
+            Ok(()) => tracing::info!("the collector asked for {directive:?}"),
+            Err(error) => tracing::error!("cannot change the pause switch: {error}"),
         }
     }
 

@@ -264,14 +264,20 @@ impl From<v1::Finding> for Finding {
 
 impl From<&Directive> for v1::Directive {
     fn from(directive: &Directive) -> Self {
+        let plain = |action: &str| Self { action: action.into(), ..Self::default() };
         match directive {
-            Directive::Survey => Self { action: "survey".into(), targets: Vec::new() },
+            Directive::Survey => plain("survey"),
+            Directive::Resume => plain("resume"),
+            Directive::Pause(length) => Self {
+                length_ms: length.map(|length| length.as_millis().try_into().unwrap_or(u64::MAX)),
+                ..plain("pause")
+            },
             Directive::Measure(targets) => Self {
-                action: "measure".into(),
                 targets: targets
                     .iter()
                     .map(|(metric, place)| v1::Target { metric: metric.to_string(), at: place.to_string() })
                     .collect(),
+                ..plain("measure")
             },
         }
     }
@@ -283,6 +289,8 @@ impl v1::Directive {
         let target = |target: v1::Target| Some((target.metric.into(), target.at.parse().ok()?));
         match self.action.as_str() {
             "survey" => Some(Directive::Survey),
+            "pause" => Some(Directive::Pause(self.length_ms.map(std::time::Duration::from_millis))),
+            "resume" => Some(Directive::Resume),
             "measure" => Some(Directive::Measure(self.targets.into_iter().filter_map(target).collect())),
             _ => None,
         }

@@ -13,4 +13,6 @@ pub use link::{Backoff, Link};
 /// The code generated from `roofwatch.proto`.
 pub mod v1 {
     tonic::include_proto!("roofwatch.v1");
+
+    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 }

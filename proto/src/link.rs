@@ -15,6 +15,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Link {
     ingest: IngestClient<Transport>,
+    session: SessionClient<Transport>,
     /// The collector counts the host as connected while this is open.
     pub directives: Streaming<v1::Directive>,
 }
@@ -35,9 +36,15 @@ impl Link {
             let channel = address.connect().await?;
             let mut session = SessionClient::new(with_secret(channel.clone(), Some(secret)));
             let directives = session.attach(hello()).await?.into_inner();
-            Ok(Self { ingest: IngestClient::new(with_secret(channel, Some(secret))), directives })
+            Ok(Self { ingest: IngestClient::new(with_secret(channel, Some(secret))), session, directives })
         })
         .await
+    }
+
+    /// What the detectors say about this host, once they have seen it.
+    pub async fn verdict(&mut self) -> Result<Option<roofwatch_model::alert::HostStatus>, Status> {
+        let answer = patiently(self.session.verdict(v1::Empty {})).await?;
+        Ok(serde_json::from_slice(&answer.get_ref().document).ok())
     }
 
     pub async fn deliver(&mut self, mut upload: v1::Upload, clock: Timestamp) -> Result<v1::Ack, Status> {

@@ -7,7 +7,7 @@ use roofwatch_model::alert::Alert;
 
 use super::{SettingsFile, listing, read_text, series_file};
 use crate::{
-    fleet::export::inert,
+    output::inert,
     output::{self, Format},
 };
 

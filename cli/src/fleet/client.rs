@@ -9,8 +9,9 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
 use roofwatch_model::{
-    Report, Roofline,
+    Directive, Report, Roofline,
     alert::{Alert, Order, Receipt},
+    fleet::ClassSummary,
 };
 use roofwatch_proto::{
     connect::{Address, Transport, explain, with_secret},
@@ -171,6 +172,20 @@ impl Client {
 
     pub fn order(&self, order: &Order) -> Result<Receipt> {
         self.json(self.admin().order(v1::Json { document: serde_json::to_vec(order)?.into() }))
+    }
+
+    pub fn fleet(&self, filter: v1::Filter) -> Result<Vec<ClassSummary>> {
+        self.json(self.query().fleet(filter))
+    }
+
+    pub fn bundle(&self, subject: String, span: Duration) -> Result<String> {
+        let request = v1::BundleRequest { subject, span_ms: span.as_millis().try_into().unwrap_or(u64::MAX) };
+        Ok(self.wait(self.query().bundle(request))?.into_inner().html)
+    }
+
+    pub fn direct(&self, filter: v1::Filter, directive: &Directive) -> Result<v1::Directed> {
+        let request = v1::DirectRequest { filter: Some(filter), directive: Some(directive.into()) };
+        Ok(self.wait(self.admin().direct(request))?.into_inner())
     }
 
     pub fn retire(&self, host: &str, revoke: bool) -> Result<()> {

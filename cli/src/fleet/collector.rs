@@ -15,7 +15,7 @@ use roofwatch_collector::{
 use crate::{
     alerting::{ReceiverArgs, SettingsFile},
     output,
-    signals::stop_requested,
+    signals::{announce_ready, stop_requested},
 };
 
 #[derive(clap::Args)]
@@ -116,6 +116,7 @@ pub fn run(args: Args) -> Result<()> {
         // A collector must not stop because nobody reads what it prints.
         let _ = output::print(&format!("Listening on {}", collector.url()));
         let _ = join_advice(&collector, &args.data).map(|advice| output::print(&advice));
+        announce_ready();
         Ok(collector.run(stop).await?)
     })
 }

@@ -1,7 +1,6 @@
 //! `roofwatch export`.
 
 use std::{
-    borrow::Cow,
     collections::HashMap,
     io::{self, Write},
 };
@@ -11,13 +10,13 @@ use roofwatch_model::{Measurement, Name, Place, alert::HostStatus, metric};
 use roofwatch_proto::v1;
 use serde::Serialize;
 
-use super::{CollectorArgs, client::Client, span::Span};
-use crate::output::Format;
+use super::{CollectorArgs, Filter, client::Client, span::Span};
+use crate::output::{Format, inert, plain};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only these hosts [default: all that are not retired]
-    hosts: Vec<String>,
+    #[command(flatten)]
+    filter: Filter,
     /// Only this metric; may be repeated
     #[arg(long, value_name = "METRIC")]
     metric: Vec<String>,
@@ -27,11 +26,6 @@ pub struct Args {
     format: Format,
     #[command(flatten)]
     collector: CollectorArgs,
-}
-
-/// Text that a spreadsheet would run as a formula gets the apostrophe that keeps it text.
-pub fn inert(text: &str) -> Cow<'_, str> {
-    if text.starts_with(['=', '+', '-', '@', '\t', '\r']) { format!("'{text}").into() } else { text.into() }
 }
 
 /// The file has no column for the place or the variant, and values that differ in them must not
@@ -51,14 +45,6 @@ impl SeriesNames {
     }
 }
 
-/// The `io::Error` inside is what tells a closed pipe.
-fn plain(error: csv::Error) -> anyhow::Error {
-    match error.into_kind() {
-        csv::ErrorKind::Io(error) => error.into(),
-        other => anyhow::anyhow!("cannot write the CSV: {other:?}"),
-    }
-}
-
 #[derive(Serialize)]
 struct Row<'a> {
     time: &'a str,
@@ -71,19 +57,13 @@ struct Row<'a> {
 impl Args {
     /// Each host with its class. The collector words the error for a wrong name.
     fn choose(&self, client: &Client) -> Result<Vec<(String, String)>> {
-        let listed =
-            client.hosts(v1::HostsRequest { with_context: false, with_retired: !self.hosts.is_empty() })?;
-        for unknown in self.hosts.iter().filter(|&name| listed.iter().all(|host| host.name != *name)) {
-            client.reports(unknown, (None, None), Some(1), |_| Ok(()))?;
-        }
+        let listed = self.filter.hosts(client, false, !self.filter.terms.is_empty())?;
         for (metric, host) in self.metric.iter().zip(listed.iter().take(1).cycle()) {
             let (host, metric) = (host.name.clone(), metric.clone());
             client.history(v1::HistoryRequest { host, metric, to_ms: 1, ..Default::default() })?;
         }
         let class = |status: &[u8]| serde_json::from_slice::<HostStatus>(status).unwrap_or_default().class;
-        let chosen =
-            listed.into_iter().filter(|host| self.hosts.is_empty() || self.hosts.contains(&host.name));
-        Ok(chosen.map(|host| (host.name, class(&host.status))).collect())
+        Ok(listed.into_iter().map(|host| (host.name, class(&host.status))).collect())
     }
 
     fn visit(

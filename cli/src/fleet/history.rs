@@ -10,7 +10,7 @@ use roofwatch_proto::{
 use serde::Serialize;
 
 use super::{CollectorArgs, span::Span};
-use crate::output::Format;
+use crate::output::Listing;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,7 +27,7 @@ pub struct Args {
     #[arg(long)]
     hourly: bool,
     #[command(flatten)]
-    format: Format,
+    listing: Listing,
     #[command(flatten)]
     collector: CollectorArgs,
 }
@@ -102,7 +102,31 @@ fn as_text(points: &[Point]) -> String {
         None => &["TIME", "AT", ">VALUE", cycles, "VARIANT"],
         Some(_) => &["HOUR", "AT", ">MEDIAN", cycles, "VARIANT", ">MIN", ">MAX", ">VALUES"],
     };
-    roofwatch_render::table(titles, points.iter().map(Point::row))
+    format!("{}\n\n{}", roofwatch_render::table(titles, points.iter().map(Point::row)), sparklines(points))
+}
+
+/// One for each place; the cores of a kind share theirs.
+fn sparklines(points: &[Point]) -> String {
+    let mut places = std::collections::BTreeMap::<String, Vec<f64>>::new();
+    for point in points {
+        let name = match (&point.scope[..], point.core_kind) {
+            ("core", 0) => "one core".into(),
+            ("core", kind) => format!("one core of kind {kind}"),
+            _ => point.at.clone(),
+        };
+        places.entry(name).or_default().push(point.value);
+    }
+    let row = |(name, values): (String, Vec<f64>)| {
+        let [least, most] =
+            [f64::min, f64::max].map(|pick| values.iter().copied().reduce(pick).unwrap_or(0.0));
+        vec![
+            name,
+            roofwatch_render::sparkline(&values, 60),
+            points[0].unit.format(least),
+            points[0].unit.format(most),
+        ]
+    };
+    roofwatch_render::table(&["AT", "TREND", ">MIN", ">MAX"], places.into_iter().map(row))
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -119,5 +143,22 @@ pub fn run(args: Args) -> Result<()> {
         to_ms: args.span.until.map_or(0, |until| until.as_millisecond().max(1)),
         resolution: resolution.into(),
     })?;
-    args.format.print(&points.into_iter().map(Point::from).collect::<Vec<_>>(), |points| as_text(points))
+    let points: Vec<Point> = points.into_iter().map(Point::from).collect();
+    let record = |p: &Point| {
+        let (min, max) = p.hour.as_ref().map(|hour| (hour.min, hour.max)).unzip();
+        serde_json::json!([
+            p.time,
+            p.scope,
+            p.at,
+            p.value,
+            p.unit,
+            p.per_cycle,
+            p.variant,
+            p.core_kind,
+            min,
+            max
+        ])
+    };
+    let titles = ["time", "scope", "at", "value", "unit", "per_cycle", "variant", "core_kind", "min", "max"];
+    args.listing.print(&points, (&titles, points.iter().map(record)), |points| as_text(points))
 }

@@ -1,18 +1,27 @@
 //! `roofwatch hosts`.
 
-use std::time::Duration;
+use std::{cmp::Reverse, time::Duration};
 
 use anyhow::Result;
 use jiff::Timestamp;
 use roofwatch_model::alert::HostStatus;
 use roofwatch_proto::{from_millis, v1};
 use serde::Serialize;
+use serde_json::json;
 
-use super::CollectorArgs;
-use crate::output::Format;
+use super::{CollectorArgs, Filter, span::parse_time};
+use crate::output::Listing;
 
 #[derive(clap::Args)]
 pub struct Args {
+    #[command(flatten)]
+    filter: Filter,
+    /// Only those that have reported since this time, or since so long ago: 2027-01-02, 90m
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    since: Option<Timestamp>,
+    /// The worst come first
+    #[arg(long, value_enum, default_value = "name")]
+    sort: Order,
     /// Also list retired and revoked hosts
     #[arg(long)]
     all: bool,
@@ -20,9 +29,18 @@ pub struct Args {
     #[arg(long, requires = "json")]
     facts: bool,
     #[command(flatten)]
-    format: Format,
+    listing: Listing,
     #[command(flatten)]
     collector: CollectorArgs,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Order {
+    Name,
+    Class,
+    Severity,
+    Seen,
+    Lost,
 }
 
 #[derive(Serialize)]
@@ -106,17 +124,53 @@ impl Host {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let hosts = args
-        .collector
-        .connect()?
-        .hosts(v1::HostsRequest { with_context: args.facts, with_retired: args.all })?;
-    let (hosts, now) = (hosts.into_iter().map(Host::from).collect::<Vec<_>>(), Timestamp::now());
-    args.format.print(&hosts, |hosts| {
-        if hosts.is_empty() {
-            return "No host has reported yet. Start `roofwatch daemon` on one.".into();
+    let hosts = args.filter.hosts(&args.collector.connect()?, args.facts, args.all)?;
+    let (mut hosts, now) = (hosts.into_iter().map(Host::from).collect::<Vec<_>>(), Timestamp::now());
+    hosts.retain(|host| args.since.is_none_or(|since| host.last_seen >= since));
+    match args.sort {
+        Order::Name => {}
+        Order::Seen => hosts.sort_by_key(|host| host.last_seen),
+        Order::Lost => hosts.sort_by_key(|host| Reverse(host.lost_reports)),
+        Order::Severity => hosts.sort_by_key(|host| Reverse(host.status.as_ref().and_then(|s| s.severity))),
+        Order::Class => hosts.sort_by_cached_key(|host| host.status.as_ref().map(|s| s.class.clone())),
+    }
+    let record = |host: &Host| {
+        let (Host { host, state, last_seen, reports, lost_reports, .. }, s) =
+            (host, host.status.clone().unwrap_or_default());
+        json!([
+            host,
+            state,
+            last_seen,
+            reports,
+            lost_reports,
+            s.class,
+            s.peers,
+            s.smallest_drop,
+            s.severity,
+            s.alerts.join(" ")
+        ])
+    };
+    let titles = [
+        "host",
+        "state",
+        "last_seen",
+        "reports",
+        "lost_reports",
+        "class",
+        "peers",
+        "smallest_drop",
+        "severity",
+        "alerts",
+    ];
+    args.listing.print(&hosts, (&titles, hosts.iter().map(record)), |hosts| match hosts.is_empty() {
+        true if args.filter.terms.is_empty() && args.since.is_none() => {
+            "No host has reported yet. Start `roofwatch daemon` on one.".into()
         }
-        let titles =
-            ["HOST", "STATE", ">LAST SEEN", ">REPORTS", ">LOST", ">PEERS", ">SMALLEST DROP", "NOTES"];
-        roofwatch_render::table(&titles, hosts.iter().map(|host| host.row(now)))
+        true => "No host matches.".into(),
+        false => {
+            let titles =
+                ["HOST", "STATE", ">LAST SEEN", ">REPORTS", ">LOST", ">PEERS", ">SMALLEST DROP", "NOTES"];
+            roofwatch_render::table(&titles, hosts.iter().map(|host| host.row(now)))
+        }
     })
 }

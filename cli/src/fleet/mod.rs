@@ -1,18 +1,24 @@
 //! Commands that run or query a collector.
 
+mod bundle;
 pub mod client;
 pub mod collector;
-pub mod export;
+pub mod direct;
+mod export;
+mod filter;
 mod history;
 mod hosts;
 mod load;
 mod manage;
 mod roofline;
 pub mod span;
+mod summary;
 
 use std::process::ExitCode;
 
 pub use client::CollectorArgs;
+pub use filter::Filter;
+use roofwatch_model::Directive;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -20,12 +26,19 @@ pub enum Command {
     Collector(collector::Args),
     /// List the hosts that report to a collector
     Hosts(hosts::Args),
+    /// Sum up each hardware class: its median and its slowest host
+    Fleet(summary::Args),
     /// Show a host's current roofline
     Roofline(roofline::Args),
     /// Show one metric of a host over time
     History(history::Args),
     /// Print stored values as the CSV that `detect` reads
     Export(export::Args),
+    /// Make one HTML file with the evidence on a host or an alert, for a ticket
+    Bundle(bundle::Args),
+    /// Ask hosts to measure every metric now; '*' means all hosts
+    #[command(mut_arg("terms", |terms| terms.required(true)))]
+    Survey(direct::Targets),
     #[command(flatten)]
     Manage(manage::Command),
     /// Load a collector with made-up hosts, to size it
@@ -43,6 +56,9 @@ impl Command {
             Self::Roofline(args) => roofline::run(args),
             Self::History(args) => history::run(args),
             Self::Export(args) => export::run(args),
+            Self::Fleet(args) => summary::run(args),
+            Self::Bundle(args) => bundle::run(args),
+            Self::Survey(targets) => targets.ask(&Directive::Survey, "run a survey"),
             Self::Load(args) => load::run(args),
             Self::Manage(command) => command.run(),
         }?;

@@ -1,12 +1,21 @@
 //! `roofwatch daemon`, `pause` and `resume`.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    io,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use roofwatch_daemon::{Daemon, Settings, pause};
+use roofwatch_model::Directive;
 
-use crate::signals::stop_requested;
+use crate::{
+    fleet::direct::Targets,
+    signals::{announce_ready, stop_requested},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,6 +41,12 @@ pub struct Args {
     /// Trust this certificate authority, as PEM
     #[arg(long, value_name = "FILE")]
     ca_file: Option<PathBuf>,
+    /// Serve /metrics at this address, such as 127.0.0.1:7421; it needs no token
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<SocketAddr>,
+    /// Keep the verdict for `roofwatch check` here [default: in the data folder]
+    #[arg(long, value_name = "FILE")]
+    verdict_file: Option<PathBuf>,
     /// Also append each report to this file, as a line of JSON
     #[arg(long, value_name = "FILE")]
     record: Option<PathBuf>,
@@ -58,9 +73,18 @@ pub struct Pace {
 }
 
 #[derive(clap::Args)]
-pub struct PauseArgs {
+#[command(mut_arg("terms", |terms| terms.conflicts_with_all(["data", "config"])))]
+pub struct Switch {
     #[command(flatten)]
     folder: Folder,
+    #[command(flatten)]
+    targets: Targets,
+}
+
+#[derive(clap::Args)]
+pub struct PauseArgs {
+    #[command(flatten)]
+    switch: Switch,
     /// Resume by itself after this time
     #[arg(long = "for", value_name = "DUR", value_parser = humantime::parse_duration)]
     length: Option<Duration>,
@@ -90,37 +114,52 @@ pub fn run(args: Args) -> Result<()> {
         join_token_file: args.join_token_file.or(file.join_token_file),
         ca_file: args.ca_file.or(file.ca_file),
         record: args.record.or(file.record),
+        metrics: args.metrics.or(file.metrics),
+        verdict_file: args.verdict_file.or(file.verdict_file),
         ..file
     };
     let token = crate::fleet::client::read_token(None, "ROOFWATCH_JOIN_TOKEN")?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let stop = stop_requested()?;
-        Daemon::start(settings, token)?.run(stop).await;
+        let daemon = Daemon::start(settings, token)?;
+        announce_ready();
+        daemon.run(stop).await;
         Ok(())
     })
 }
 
-pub fn pause(args: PauseArgs) -> Result<()> {
-    let until = args
-        .length
-        .map(|length| Timestamp::now().checked_add(length))
-        .transpose()
-        .context("--for is too long")?;
-    switch(args.folder, |data| pause::pause(data, until))?;
-    eprintln!(
-        "Probes are paused until {}.",
+pub fn pause(PauseArgs { switch, length }: PauseArgs) -> Result<()> {
+    let until =
+        length.map(|length| Timestamp::now().checked_add(length)).transpose().context("--for is too long")?;
+    let wish = format!(
+        "pause probes until {}",
         until.map_or("`roofwatch resume`".into(), |time| format!("{time:.0}"))
     );
-    Ok(())
+    switch.turn(&Directive::Pause(length), &wish, |data| pause::pause(data, until))
 }
 
-pub fn resume(folder: Folder) -> Result<()> {
-    switch(folder, pause::resume)?;
-    eprintln!("Probes go on with the next report.");
-    Ok(())
+pub fn resume(switch: Switch) -> Result<()> {
+    switch.turn(&Directive::Resume, "go on probing", pause::resume)
 }
 
-fn switch(folder: Folder, change: impl FnOnce(&std::path::Path) -> std::io::Result<()>) -> Result<()> {
+impl Switch {
+    fn turn(
+        self,
+        directive: &Directive,
+        wish: &str,
+        change: impl FnOnce(&Path) -> io::Result<()>,
+    ) -> Result<()> {
+        if !self.targets.filter.terms.is_empty() {
+            return self.targets.ask(directive, wish);
+        }
+        let data = turn_here(self.folder, change)?;
+        self.targets
+            .format
+            .print(&serde_json::json!({ "data": data }), |_| format!("This host's daemon will {wish}."))
+    }
+}
+
+fn turn_here(folder: Folder, change: impl FnOnce(&Path) -> io::Result<()>) -> Result<PathBuf> {
     let data = folder.settings()?.data;
     // The folder of `up` holds the daemon's.
     let data = [data.join("daemon"), data.clone()]
@@ -134,5 +173,6 @@ fn switch(folder: Folder, change: impl FnOnce(&std::path::Path) -> std::io::Resu
     })?;
     change(&data).with_context(|| {
         format!("cannot change the pause switch in {}; run this as the daemon's user", data.display())
-    })
+    })?;
+    Ok(data)
 }

@@ -1,5 +1,6 @@
 //! Commands that act on this machine.
 
+mod check;
 mod daemon;
 mod doctor;
 mod measure;
@@ -9,6 +10,8 @@ mod topology;
 mod up;
 
 use std::process::ExitCode;
+
+pub const UNKNOWN: u8 = check::State::Unknown as u8;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -24,10 +27,12 @@ pub enum Command {
     Doctor(doctor::Args),
     /// Keep measuring this host, and report to a collector
     Daemon(daemon::Args),
-    /// Stop this host's daemon from probing; it keeps reporting facts
+    /// Give this host's cached verdict; exits 0 for ok, 1 for warning, 2 for critical, 3 for unknown
+    Check(check::Args),
+    /// Stop this host's daemon, or those of the named hosts, from probing; they keep reporting facts
     Pause(daemon::PauseArgs),
-    /// Let this host's daemon probe again
-    Resume(daemon::Folder),
+    /// Let them probe again
+    Resume(daemon::Switch),
     #[command(name = roofwatch_daemon::worker::COMMAND, hide = true)]
     Worker,
 }
@@ -37,12 +42,13 @@ impl Command {
         match self {
             Self::Memtest(args) => return memtest::run(args),
             Self::Measure(args) => return measure::run(args),
+            Self::Check(args) => return Ok(check::run(args)),
             Self::Up(args) => up::run(*args),
             Self::Topology(args) => topology::run(args),
             Self::Doctor(args) => doctor::run(args),
             Self::Daemon(args) => daemon::run(args),
             Self::Pause(args) => daemon::pause(args),
-            Self::Resume(folder) => daemon::resume(folder),
+            Self::Resume(switch) => daemon::resume(switch),
             Self::Worker => Ok(roofwatch_daemon::worker::serve()?),
         }?;
         Ok(ExitCode::SUCCESS)

@@ -13,7 +13,7 @@ use super::daemon::Pace;
 use crate::{
     fleet::collector::{CollectorOptions, join_advice},
     output::Format,
-    signals::stop_requested,
+    signals::{announce_ready, stop_requested},
 };
 
 #[derive(clap::Args)]
@@ -43,6 +43,7 @@ pub fn run(args: Args) -> Result<()> {
         show(&collector, args.format, join_advice(&collector, &data))?;
         settings.collectors = vec![collector.url()];
         let daemon = Daemon::start(settings, collector.token(Role::Join))?;
+        announce_ready();
         // The daemon stops first, so that its goodbye is stored.
         let (daemon_is_running, daemon_has_stopped) = oneshot::channel::<()>();
         let (collector_is_running, collector_has_stopped) = oneshot::channel::<()>();
@@ -76,8 +77,9 @@ fn show(collector: &Collector, format: Format, join_advice: Option<String>) -> R
         .as_ref()
         .map_or("No roofline yet; `roofwatch doctor` says why.".into(), roofline_plot);
     let heading = super::measure::heading(&inspection.snapshot);
-    let text =
-        format!("{heading}\n\n{picture}\n\nListening on {url}\nWatching this host until Ctrl-C. {advice}");
+    let text = format!(
+        "{heading}\n\n{picture}\n\nListening on {url}\nOpen that in a browser. Watching this host until Ctrl-C. {advice}"
+    );
     // The watch goes on even if nobody reads this.
     let _ = format.print(&serde_json::json!({ "url": url, "roofline": inspection.roofline }), |_| text);
     Ok(())

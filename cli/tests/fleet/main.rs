@@ -22,11 +22,14 @@ mod access;
 mod cluster;
 #[path = "../common/mod.rs"]
 mod common;
+mod daily;
 mod delivery;
 mod faults;
 mod identity;
 mod machine;
 mod postgres;
 mod rig;
+mod scene;
 mod storage;
 mod upgrade;
+mod web;

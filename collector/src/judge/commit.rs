@@ -3,10 +3,14 @@
 use std::collections::BTreeSet;
 
 use roofwatch_detect::{Blob, Changes};
-use roofwatch_model::alert::{HostStatus, Receipt};
+use roofwatch_model::{
+    alert::{HostStatus, Receipt},
+    fleet::Levels,
+};
 
 use crate::{
     now_ms,
+    pack::levels::pack_levels,
     store::{Error, Sql, params},
     to_json,
 };
@@ -18,11 +22,15 @@ pub struct Round {
     pub hours: BTreeSet<(i64, i64)>,
     pub answers: Vec<(i64, Result<Receipt, String>)>,
     pub verdicts: Vec<(i64, HostStatus)>,
+    pub levels: Vec<(i64, Levels)>,
 }
 
 impl Round {
     pub fn is_empty(&self) -> bool {
-        self.arrivals.is_empty() && self.answers.is_empty() && self.verdicts.is_empty()
+        self.arrivals.is_empty()
+            && self.answers.is_empty()
+            && self.verdicts.is_empty()
+            && self.levels.is_empty()
     }
 
     pub fn save(&self, sql: &mut dyn Sql) -> Result<(), Error> {
@@ -43,6 +51,10 @@ impl Round {
             let upsert =
                 "INSERT INTO verdicts VALUES ($1, $2) ON CONFLICT (host) DO UPDATE SET document = $2";
             sql.execute(upsert, params![*host, &to_json(status)[..]])?;
+        }
+        for (host, levels) in &self.levels {
+            let upsert = "INSERT INTO levels VALUES ($1, $2) ON CONFLICT (host) DO UPDATE SET packed = $2";
+            sql.execute(upsert, params![*host, &pack_levels(levels)[..]])?;
         }
         Ok(())
     }

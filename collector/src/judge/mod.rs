@@ -149,7 +149,7 @@ impl<'a> Judge<'a> {
             self.engine.tick(Timestamp::now());
         }
         let changes = self.engine.take_changes();
-        round.verdicts = self.verdicts.changed(&self.engine, &changes.alerts);
+        self.verdicts.add_changes(&self.engine, &changes.alerts, &mut round);
         if !round.is_empty() || !changes.is_empty() || self.lease.needs_renewal() {
             self.lease.write(|sql| {
                 round.save(sql)?;

@@ -4,6 +4,7 @@
 //! is the difference of its [code](number) from the typical one of its series, which is mostly
 //! two bytes long.
 
+pub mod levels;
 pub mod number;
 
 use prost::encoding::{decode_varint, encode_varint};

@@ -50,7 +50,8 @@ impl History {
 
     pub fn next_page(&mut self, sql: &mut dyn Sql, listing: &Listing) -> Result<v1::Points, Error> {
         if self.resolution == Resolution::Automatic {
-            self.resolution = if self.suits_raw(sql)? { Resolution::Raw } else { Resolution::Hourly };
+            self.resolution =
+                if suits_raw(sql, self.host, &self.span)? { Resolution::Raw } else { Resolution::Hourly };
         }
         let points = if self.resolution == Resolution::Raw {
             self.raw(sql, listing)?
@@ -58,19 +59,6 @@ impl History {
             self.hourly(sql, listing)?
         };
         Ok(v1::Points { points })
-    }
-
-    /// Raw, if the reports in the span are few days apart and none of them has expired.
-    fn suits_raw(&self, sql: &mut dyn Sql) -> Result<bool, Error> {
-        let Range { start, end } = self.span;
-        let mut first = |select: &str, from: i64, to: i64| {
-            sql.first(select, params![self.host, from, to]).map(|row| row.map(|row| row.int(0)))
-        };
-        let edge = "SELECT time FROM reports WHERE host = $1 AND time >= $2 AND time < $3 ORDER BY time";
-        let oldest = first(&format!("{edge} LIMIT 1"), start, end)?.unwrap_or(end);
-        let newest = first(&format!("{edge} DESC LIMIT 1"), start, end)?.unwrap_or(end);
-        let older = "SELECT hour FROM rollups WHERE host = $1 AND hour > $2 AND hour < $3 LIMIT 1";
-        Ok(newest - oldest <= LONGEST_RAW && first(older, start / HOUR, oldest / HOUR)?.is_none())
     }
 
     fn wants(&self, series: &Series) -> bool {
@@ -91,28 +79,50 @@ impl History {
 
     fn hourly(&mut self, sql: &mut dyn Sql, listing: &Listing) -> Result<Vec<v1::Point>, Error> {
         let span = std::mem::take(&mut self.span);
-        let (first, last) = (span.start / HOUR, (span.end - 1) / HOUR);
-        let mut hours = BTreeMap::<i64, Vec<Summary>>::new();
-        let wanted =
-            |summary: &&Summary| listing.get(summary.median.series).is_some_and(|series| self.wants(series));
-        let select = "SELECT hour, packed FROM rollups WHERE host = $1 AND hour BETWEEN $2 AND $3";
-        sql.each(select, params![self.host, first, last], &mut |row| {
-            hours
-                .insert(row.int(0), pack::unpack_hour(row.blob(1))?.iter().filter(wanted).copied().collect());
-            Ok(())
-        })?;
-        let mut open = BTreeMap::<i64, Tally>::new();
-        let unrolled = open_since(sql, self.host)?.max(first * HOUR)..(last + 1) * HOUR;
-        reports::visit(sql, listing, self.host, unrolled, |series, time, value| {
-            if self.wants(series) {
-                open.entry(time / HOUR).or_default().add(series, value);
-            }
-        })?;
-        hours.extend(open.into_iter().map(|(hour, tally)| (hour, tally.finish())));
+        let hours = hourly_summaries(sql, listing, self.host, span, |series| self.wants(series))?;
         let summaries =
             hours.iter().flat_map(|(&hour, summaries)| summaries.iter().map(move |summary| (hour, summary)));
         Ok(summaries.filter_map(|(hour, summary)| hourly_point(listing, hour, summary)).collect())
     }
+}
+
+/// Raw, if the reports in the span are few days apart and none of them has expired.
+pub fn suits_raw(sql: &mut dyn Sql, host: i64, span: &Range<i64>) -> Result<bool, Error> {
+    let Range { start, end } = *span;
+    let mut first = |select: &str, from: i64, to: i64| {
+        sql.first(select, params![host, from, to]).map(|row| row.map(|row| row.int(0)))
+    };
+    let edge = "SELECT time FROM reports WHERE host = $1 AND time >= $2 AND time < $3 ORDER BY time";
+    let oldest = first(&format!("{edge} LIMIT 1"), start, end)?.unwrap_or(end);
+    let newest = first(&format!("{edge} DESC LIMIT 1"), start, end)?.unwrap_or(end);
+    let older = "SELECT hour FROM rollups WHERE host = $1 AND hour > $2 AND hour < $3 LIMIT 1";
+    Ok(newest - oldest <= LONGEST_RAW && first(older, start / HOUR, oldest / HOUR)?.is_none())
+}
+
+pub fn hourly_summaries(
+    sql: &mut dyn Sql,
+    listing: &Listing,
+    host: i64,
+    span: Range<i64>,
+    wants: impl Fn(&Series) -> bool,
+) -> Result<BTreeMap<i64, Vec<Summary>>, Error> {
+    let (first, last) = (span.start / HOUR, (span.end - 1) / HOUR);
+    let mut hours = BTreeMap::<i64, Vec<Summary>>::new();
+    let wanted = |summary: &&Summary| listing.get(summary.median.series).is_some_and(&wants);
+    let select = "SELECT hour, packed FROM rollups WHERE host = $1 AND hour BETWEEN $2 AND $3";
+    sql.each(select, params![host, first, last], &mut |row| {
+        hours.insert(row.int(0), pack::unpack_hour(row.blob(1))?.iter().filter(wanted).copied().collect());
+        Ok(())
+    })?;
+    let mut open = BTreeMap::<i64, Tally>::new();
+    let unrolled = open_since(sql, host)?.max(first * HOUR)..(last + 1) * HOUR;
+    reports::visit(sql, listing, host, unrolled, |series, time, value| {
+        if wants(series) {
+            open.entry(time / HOUR).or_default().add(series, value);
+        }
+    })?;
+    hours.extend(open.into_iter().map(|(hour, tally)| (hour, tally.finish())));
+    Ok(hours)
 }
 
 fn point(series: &Series, time_ms: i64, value: &Value) -> v1::Point {

@@ -1,26 +1,34 @@
 //! Answers readers. It needs only the store, so any collector can.
 
+mod filter;
+mod fleet;
 mod history;
+mod hosts;
+pub mod timeline;
 
 use std::{ops::Range, sync::Arc};
 
 use jiff::Timestamp;
-use prost::Message;
-use roofwatch_model::Roofline;
+
+use roofwatch_model::{Roofline, alert::Alert};
 use roofwatch_proto::{encode_report, from_millis, limits, v1};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
 use self::history::History;
+pub use self::{
+    filter::Filter,
+    fleet::{Against, Class, Member, classes},
+    hosts::{Wanted, list_hosts},
+};
 use crate::{
     Shared,
     dictionary::Listing,
-    now_ms,
     pack::Value,
     reports::{self, Rebuilder},
     rollup::{Roofs, open_since},
-    store::{Error, Row, Sql, params},
+    store::{Error, Sql, params},
     to_json,
 };
 
@@ -104,44 +112,7 @@ impl Service {
     }
 }
 
-fn list_hosts(sql: &mut dyn Sql, request: v1::HostsRequest) -> Result<v1::HostList, Error> {
-    let alive = sql.query("SELECT id FROM collectors WHERE alive_until > $1", params![now_ms()])?;
-    let context = match request.with_context {
-        true => "(SELECT body FROM notes WHERE notes.host = id AND digest = context)",
-        false => "context",
-    };
-    let select = format!(
-        "SELECT name, time, reports, lost, state, clock_error, refusal, version, collector, document, {context}, heard
-         FROM hosts LEFT JOIN verdicts ON verdicts.host = id"
-    );
-    let mut hosts = Vec::new();
-    sql.each(&select, params![], &mut |mut row: Row| {
-        let state = match row.text(4) {
-            "retired" | "revoked" if !request.with_retired => return Ok(()),
-            "active" if alive.iter().any(|collector| collector.int(0) == row.int(8)) => "connected",
-            "active" => "away",
-            other => other,
-        };
-        let context = request.with_context.then(|| v1::Context::decode(row.blob(10)));
-        hosts.push(v1::Host {
-            name: row.text(0).to_owned(),
-            last_seen_ms: if row.int(2) > 0 { row.int(1) } else { row.int(11) },
-            reports: row.int(2) as u64,
-            lost_reports: row.int(3) as u64,
-            state: state.to_owned(),
-            clock_error_ms: row.int(5),
-            last_refusal: row.text(6).to_owned(),
-            version: row.text(7).to_owned(),
-            context: context.transpose().map_err(Error::damaged)?,
-            status: row.take_blob(9).into(),
-        });
-        Ok(())
-    })?;
-    hosts.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-    Ok(v1::HostList { hosts })
-}
-
-fn roofline(
+pub fn roofline(
     sql: &mut dyn Sql,
     listing: &Listing,
     name: &str,
@@ -170,6 +141,18 @@ pub fn list_alerts(sql: &mut dyn Sql, resolved_since: i64) -> Result<Vec<u8>, Er
     Ok([&b"["[..], &rows.iter().map(|row| row.blob(0)).collect::<Vec<_>>().join(&b','), b"]"].concat())
 }
 
+pub fn alerts(sql: &mut dyn Sql, resolved_since: i64) -> Result<Vec<Alert>, Error> {
+    serde_json::from_slice(&list_alerts(sql, resolved_since)?).map_err(Error::damaged)
+}
+
+pub fn alert(sql: &mut dyn Sql, id: &str) -> Result<Result<Alert, Status>, Error> {
+    let row = sql.first("SELECT document FROM alerts WHERE id = $1", params![&id.replace('\0', " ")[..]])?;
+    let alert = row.map(|row| serde_json::from_slice(row.blob(0))).transpose().map_err(Error::damaged)?;
+    Ok(alert.ok_or_else(|| {
+        Status::not_found(format!("there is no alert {id:?}; `roofwatch alerts --all` lists them"))
+    }))
+}
+
 #[tonic::async_trait]
 impl v1::query_server::Query for Service {
     type HistoryStream = Pages<v1::Points>;
@@ -177,7 +160,25 @@ impl v1::query_server::Query for Service {
 
     async fn hosts(&self, request: Request<v1::HostsRequest>) -> Result<Response<v1::HostList>, Status> {
         let request = request.into_inner();
-        Ok(Response::new(self.0.store.call(move |store| store.read(|sql| list_hosts(sql, request))).await?))
+        let filter = Filter::parse(request.filter.as_ref())?;
+        let wanted = Wanted { context: request.with_context, retired: request.with_retired, only: None };
+        let hosts =
+            self.0.store.call(move |store| store.read(|sql| list_hosts(sql, &filter, wanted))).await?;
+        Ok(Response::new(v1::HostList { hosts: hosts.into_iter().map(|(_, host)| host).collect() }))
+    }
+
+    async fn fleet(&self, request: Request<v1::Filter>) -> Result<Response<v1::Json>, Status> {
+        let filter = Filter::parse(Some(request.get_ref()))?;
+        let classes = self.0.read_in_turn(move |sql| classes(sql, &filter)).await?;
+        let summaries: Vec<_> = classes.iter().map(Class::summary).collect();
+        Ok(Response::new(v1::Json { document: to_json(&summaries).into() }))
+    }
+
+    async fn bundle(&self, request: Request<v1::BundleRequest>) -> Result<Response<v1::Page>, Status> {
+        let v1::BundleRequest { subject, span_ms } = request.into_inner();
+        let html =
+            crate::web::bundle(self.0.clone(), subject, std::time::Duration::from_millis(span_ms)).await?;
+        Ok(Response::new(v1::Page { html }))
     }
 
     async fn roofline(&self, request: Request<v1::HostName>) -> Result<Response<v1::Json>, Status> {

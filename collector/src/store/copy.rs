@@ -7,7 +7,7 @@ use roofwatch_proto::secret;
 use super::{Error, FILE_NAME, Location, Param, Row, Sql, Store, params, schema};
 
 /// What outlives a collector. Leases, orders and directives do not.
-const TABLES: [&str; 14] = [
+const TABLES: [&str; 15] = [
     "secrets",
     "hosts",
     "epochs",
@@ -18,6 +18,7 @@ const TABLES: [&str; 14] = [
     "roofs",
     "detector_state",
     "verdicts",
+    "levels",
     "alerts",
     "outbox",
     "reports",

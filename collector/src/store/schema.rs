@@ -3,7 +3,11 @@
 use super::{Engine, Error, Sql, params};
 
 pub const LARGE_TABLES: &str = include_str!("../../migrations/002_reports.sql");
-const MIGRATIONS: [&str; 2] = [include_str!("../../migrations/001_start.sql"), LARGE_TABLES];
+const MIGRATIONS: [&str; 3] = [
+    include_str!("../../migrations/001_start.sql"),
+    LARGE_TABLES,
+    include_str!("../../migrations/003_levels.sql"),
+];
 pub const LATEST: i64 = MIGRATIONS.len() as i64;
 
 pub fn version(sql: &mut dyn Sql) -> Result<i64, Error> {

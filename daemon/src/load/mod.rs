@@ -159,6 +159,7 @@ impl Daemon {
             if !std::mem::replace(&mut self.caught_up, true) {
                 self.run.caught_up_ms.fetch_max(elapsed_ms as u64, Relaxed);
             }
+            link.verdict().await?;
             tokio::select! {
                 () = sleep_until(self.run.began + Duration::from_millis(next_ms.min(end_ms) as u64)) => {
                     if next_ms > end_ms {

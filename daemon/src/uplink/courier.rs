@@ -1,6 +1,10 @@
 //! Carries the spool to a collector, and the collector's requests back.
 
-use std::time::{Duration, Instant};
+use std::{
+    path::PathBuf,
+    sync::atomic::Ordering,
+    time::{Duration, Instant},
+};
 
 use jiff::Timestamp;
 use roofwatch_model::Directive;
@@ -15,6 +19,7 @@ use tokio::sync::{mpsc, watch};
 use tonic::{Code, Status};
 
 use super::{identity::Identity, keeper::Keeper};
+use crate::verdict::Verdict;
 
 /// An upload that takes longer is followed by a smaller one, so that a thin link never times out for good.
 const SLOW_UPLOAD: Duration = Duration::from_secs(5);
@@ -32,6 +37,7 @@ pub struct Courier {
     /// What was logged last about each address, so that an outage takes one line.
     complaints: Vec<String>,
     last_refusal: String,
+    verdict: Option<(PathBuf, Duration)>,
 }
 
 /// Why a connection was left without a failure.
@@ -48,6 +54,7 @@ impl Courier {
         keeper: Keeper,
         directives: mpsc::Sender<Directive>,
         closing: watch::Receiver<bool>,
+        verdict: Option<(PathBuf, Duration)>,
     ) -> Self {
         // Each host has its own order, which spreads a fleet over its collectors.
         fastrand::shuffle(&mut addresses);
@@ -63,6 +70,7 @@ impl Courier {
             backoff: Backoff::default(),
             reports_per_upload: limits::REPORTS_PER_UPLOAD,
             last_refusal: String::new(),
+            verdict,
         }
     }
 
@@ -89,6 +97,7 @@ impl Courier {
     }
 
     fn note_failure(&mut self, index: usize, status: &Status) {
+        self.keeper.health.connected.store(false, Ordering::Relaxed);
         if status.code() == Code::AlreadyExists {
             self.identity.replace_secret(secret::new_secret());
         }
@@ -113,6 +122,7 @@ impl Courier {
         }
         tracing::info!("connected to {}", self.addresses[index]);
         self.complaints[index].clear();
+        self.keeper.health.connected.store(true, Ordering::Relaxed);
         loop {
             let closing = *self.closing.borrow();
             self.drain(&mut link).await?;
@@ -122,6 +132,7 @@ impl Courier {
             if self.identity.begin_renewal() {
                 return Ok(Leave::ToRenew);
             }
+            self.keep_verdict(&mut link).await;
             tokio::select! {
                 () = self.keeper.arrival() => {}
                 changed = self.closing.changed() => if changed.is_err() { return Ok(Leave::Closed) },
@@ -131,6 +142,18 @@ impl Courier {
                     let _ = directive.into_model().map(|directive| self.directives.try_send(directive));
                 }
             }
+        }
+    }
+
+    /// A failure only lets the kept one go stale, which `roofwatch check` then says.
+    async fn keep_verdict(&self, link: &mut Link) {
+        let Some((path, interval)) = self.verdict.clone() else { return };
+        let Ok(Some(status)) = link.verdict().await else { return };
+        let verdict = Verdict { time: Timestamp::now(), interval, status };
+        // Not on this thread, which also runs the schedule: the disk may hang.
+        let saving = tokio::task::spawn_blocking(move || verdict.save(&path));
+        if let Ok(Ok(Err(error))) = tokio::time::timeout(SLOW_UPLOAD, saving).await {
+            tracing::debug!("cannot keep the verdict: {error}");
         }
     }
 

@@ -15,6 +15,7 @@ use roofwatch_proto::{encode_report, limits, secret, v1};
 use tokio::sync::{Notify, mpsc, oneshot};
 
 use super::{
+    Health,
     clock::Boot,
     spool::{Record, Spool},
 };
@@ -32,6 +33,7 @@ enum Task {
 #[derive(Clone)]
 pub struct Keeper {
     pub epoch: u64,
+    pub health: Arc<Health>,
     newest: Arc<AtomicU64>,
     tasks: mpsc::Sender<Task>,
     arrival: Arc<Notify>,
@@ -41,8 +43,10 @@ impl Keeper {
     pub fn start(spool: Spool) -> io::Result<Self> {
         let (tasks, queue) = mpsc::channel(QUEUE);
         let newest = Arc::new(AtomicU64::new(spool.newest()));
-        thread::Builder::new().name("spool".into()).spawn(move || serve(spool, queue))?;
-        Ok(Self { epoch: secret::random_id(), newest, tasks, arrival: Arc::default() })
+        let health = Arc::<Health>::default();
+        let shown = health.clone();
+        thread::Builder::new().name("spool".into()).spawn(move || serve(spool, queue, &shown))?;
+        Ok(Self { epoch: secret::random_id(), health, newest, tasks, arrival: Arc::default() })
     }
 
     pub fn append(&self, report: Report) {
@@ -55,6 +59,7 @@ impl Keeper {
             tracing::warn!("a report is lost: {refusal}");
         } else if self.tasks.try_send(Task::Append(Record { sequence, payload })).is_err() {
             tracing::warn!("a report is lost: the disk that holds the spool does not keep up");
+            self.health.dropped.fetch_add(1, Ordering::Relaxed);
         }
         self.arrival.notify_one();
     }
@@ -82,7 +87,7 @@ impl Keeper {
     }
 }
 
-fn serve(mut spool: Spool, mut queue: mpsc::Receiver<Task>) {
+fn serve(mut spool: Spool, mut queue: mpsc::Receiver<Task>, health: &Health) {
     let mut failing = false;
     while let Some(task) = queue.blocking_recv() {
         match task {
@@ -102,6 +107,9 @@ fn serve(mut spool: Spool, mut queue: mpsc::Receiver<Task>) {
                 let _ = reply.send(());
             }
         }
+        health.waiting.store(spool.newest().saturating_sub(spool.acknowledged()), Ordering::Relaxed);
+        health.spool_bytes.store(spool.bytes(), Ordering::Relaxed);
+        health.dropped.fetch_add(std::mem::take(&mut spool.dropped), Ordering::Relaxed);
     }
 }
 

@@ -10,6 +10,10 @@ use std::{
     fs::{self, File, TryLockError},
     io,
     path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64},
+    },
     time::Duration,
 };
 
@@ -42,6 +46,17 @@ pub struct Config {
     pub spool_bytes: u64,
     /// Where the host's `sys/` is.
     pub root: PathBuf,
+    /// Where the collector's verdict on this host is kept, and the time between reports.
+    pub verdict: Option<(PathBuf, Duration)>,
+}
+
+/// How delivery is going.
+#[derive(Default)]
+pub struct Health {
+    pub connected: AtomicBool,
+    pub waiting: AtomicU64,
+    pub spool_bytes: AtomicU64,
+    pub dropped: AtomicU64,
 }
 
 impl Config {
@@ -54,6 +69,7 @@ impl Config {
             ca_file: None,
             spool_bytes: 64 << 20,
             root: "/".into(),
+            verdict: None,
         }
     }
 }
@@ -111,9 +127,20 @@ impl Uplink {
         let spool = Spool::open(&folder, config.spool_bytes).map_err(unusable)?;
         let keeper = Keeper::start(spool).map_err(unusable)?;
         let closing = watch::Sender::new(false);
-        let courier =
-            Courier::new(addresses, identity, token, keeper.clone(), directives, closing.subscribe());
+        let courier = Courier::new(
+            addresses,
+            identity,
+            token,
+            keeper.clone(),
+            directives,
+            closing.subscribe(),
+            config.verdict,
+        );
         Ok(Self { keeper, courier: tokio::spawn(courier.run()), closing, _lock: lock })
+    }
+
+    pub fn health(&self) -> Arc<Health> {
+        self.keeper.health.clone()
     }
 
     /// Waits for neither the disk nor the network.

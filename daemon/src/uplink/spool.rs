@@ -39,6 +39,8 @@ struct Segment {
 }
 
 pub struct Spool {
+    /// Reports given up for lack of room, since this was last reset.
+    pub dropped: u64,
     folder: PathBuf,
     capacity: u64,
     segments: VecDeque<Segment>,
@@ -96,6 +98,7 @@ impl Spool {
             segments: VecDeque::new(),
             open: None,
             held: VecDeque::new(),
+            dropped: 0,
             newest,
             acknowledged: u64::from_le_bytes(acknowledged),
         };
@@ -115,6 +118,10 @@ impl Spool {
 
     fn path(&self, first: u64) -> PathBuf {
         self.folder.join(format!("{first:020}.log"))
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.segments.iter().map(|segment| segment.bytes).sum()
     }
 
     pub fn newest(&self) -> u64 {
@@ -140,6 +147,7 @@ impl Spool {
         let mut held: usize = self.held.iter().map(|record| record.payload.len()).sum();
         while held > HELD_BYTES {
             held -= self.held.pop_front().map_or(held, |record| record.payload.len());
+            self.dropped += 1;
         }
         outcome
     }
@@ -173,13 +181,14 @@ impl Spool {
     }
 
     fn make_room(&mut self, needed: u64) {
-        let mut used: u64 = self.segments.iter().map(|segment| segment.bytes).sum();
+        let mut used = self.bytes();
         while let Some(oldest) = self.segments.front().filter(|_| used + needed > self.capacity) {
             let dropped = oldest.last.saturating_sub(self.acknowledged.max(oldest.first.saturating_sub(1)));
             tracing::warn!(
                 "the spool is full, so its {dropped} oldest reports are dropped and counted as lost"
             );
             used -= oldest.bytes;
+            self.dropped += dropped;
             self.remove_oldest();
         }
     }

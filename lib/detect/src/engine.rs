@@ -263,6 +263,7 @@ impl Engine {
             smallest_drop: stats::median(&mut drops),
             busy: host.load >= BUSY || host.is_contended(),
             severity: incidents.iter().filter_map(|id| Some(self.book.open.get(id)?.severity)).max(),
+            concerns: incidents.iter().filter_map(|&id| self.book.open.get(&id)?.concern(id)).collect(),
             alerts: incidents.into_iter().map(incident::alert_id).collect(),
         })
     }

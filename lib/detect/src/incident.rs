@@ -125,6 +125,16 @@ impl Incident {
         before <= self.onset + slack && onset >= self.before - slack
     }
 
+    /// What a host's own health check gets to see.
+    pub fn concern(&self, id: IncidentId) -> Option<roofwatch_model::alert::Concern> {
+        (self.announced.is_some() && !self.silenced).then(|| roofwatch_model::alert::Concern {
+            id: alert_id(id),
+            kind: self.kind,
+            severity: self.severity,
+            is_shared: self.sole_host().is_none(),
+        })
+    }
+
     /// Its host, if no other can join.
     pub fn sole_host(&self) -> Option<HostId> {
         let open_to_others = match self.kind {

@@ -18,6 +18,7 @@ mod host;
 mod incident;
 mod integrity;
 mod inventory;
+mod levels;
 mod matcher;
 mod orders;
 mod replay;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use roofwatch_host::{Activity, MemoryState, Tree};
-use roofwatch_model::{Missing, Place, Report, Roofline, Snapshot, metric};
+use roofwatch_model::{Load, Missing, Place, Report, Roofline, Snapshot, metric};
 use roofwatch_probes::{Effort, Level, Outcome, PROBES, Planner, Probe, Task};
 use serde::Serialize;
 use wildmatch::WildMatch;
@@ -82,12 +82,20 @@ pub fn measure(depth: Depth, only: &[String], progress: Progress<'_>) -> Result<
     tasks.retain(|task| {
         depth != Depth::Quick || task.as_ref().map_or(true, |task| matches!(task.place, Place::Core(_)))
     });
-    for task in tasks {
-        let mut outcome = task
-            .as_ref()
-            .map_or_else(|missing| Outcome::Missing(missing.clone()), |task| run_within(task, headroom));
-        if let (Outcome::Measured(measurement), Ok(task)) = (&mut outcome, &task) {
-            measurement.load = lull.load(&planner.topology, &task.cpus());
+    let run = |task: &Result<Task, Missing>| {
+        task.clone().map_or_else(Outcome::Missing, |task| run_within(&task, headroom))
+    };
+    let outcomes: Vec<Outcome> = tasks.iter().map(run).collect();
+    let second_lull = Activity::watch(&root, LULL);
+    for (task, mut outcome) in tasks.iter().zip(outcomes) {
+        if let (Outcome::Measured(measurement), Ok(task)) = (&mut outcome, task) {
+            // One stray tick is half of a lull, so only what both of them saw counts as load.
+            let [a, b] = [&lull, &second_lull].map(|lull| lull.load(&planner.topology, &task.cpus()));
+            measurement.load = Load {
+                cpu_percent: a.cpu_percent.min(b.cpu_percent),
+                sibling_percent: a.sibling_percent.min(b.sibling_percent),
+                package_percent: a.package_percent.min(b.package_percent),
+            };
         }
         outcome.add_to(&mut report);
     }

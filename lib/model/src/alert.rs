@@ -18,6 +18,7 @@ macro_rules! named {
 
         impl $type {
             pub const NAMES: &[&str] = &[$($name),*];
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
 
             pub fn name(self) -> &'static str {
                 Self::NAMES[self as usize]
@@ -213,4 +214,16 @@ pub struct HostStatus {
     /// The worst of its firing alerts.
     pub severity: Option<Severity>,
     pub alerts: Vec<String>,
+    /// Those of them that have notified and are not silenced.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub concerns: Vec<Concern>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Concern {
+    pub id: String,
+    pub kind: AlertKind,
+    pub severity: Severity,
+    /// Other hosts can be in the same alert.
+    pub is_shared: bool,
 }

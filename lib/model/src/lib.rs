@@ -3,6 +3,7 @@
 pub mod alert;
 mod cpu_set;
 pub mod facts;
+pub mod fleet;
 mod measurement;
 pub mod metric;
 mod report;

@@ -53,6 +53,15 @@ pub fn lower_is_better(metric: &str) -> bool {
     family(metric) == "latency" || is_time_lost(metric)
 }
 
+/// By what share a value is faster than another; negative if it is slower.
+pub fn gain(metric: &str, value: f64, against: f64) -> f64 {
+    match () {
+        _ if is_time_lost(metric) => (1.0 - value) / (1.0 - against) - 1.0,
+        _ if lower_is_better(metric) => against / value - 1.0,
+        _ => value / against - 1.0,
+    }
+}
+
 pub fn is_time_lost(metric: &str) -> bool {
     metric.starts_with(TIME_LOST)
 }

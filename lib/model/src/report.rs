@@ -64,6 +64,9 @@ pub enum Directive {
     /// Measure these again at once, in one report.
     Measure(Vec<(Name, Place)>),
     Survey,
+    /// Run no probes for so long, or until told otherwise.
+    Pause(Option<Duration>),
+    Resume,
 }
 
 /// One run of `measure`, as `--json` prints it and `compare` reads it.

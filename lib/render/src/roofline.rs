@@ -26,7 +26,16 @@ fn amount(roof: &Roof) -> String {
     format!("{}{}", if roof.estimated { "~" } else { "" }, metric::unit(&roof.metric).format(roof.value))
 }
 
-fn chart(title: String, roofs: &Roofs) -> Figure {
+/// The f64 and DRAM roof of something else.
+pub struct Reference {
+    pub name: &'static str,
+    pub peak: f64,
+    pub bandwidth: f64,
+}
+
+const WASHES: [&str; 2] = ["#d9a400", "#00a3b4"];
+
+fn chart(title: String, roofs: &Roofs, references: &[Reference]) -> Figure {
     let slopes: Vec<_> = SLOPES
         .iter()
         .filter_map(|&(metric, name, lesser)| Some((roofs.get(metric)?, name, lesser)))
@@ -39,6 +48,7 @@ fn chart(title: String, roofs: &Roofs) -> Figure {
         label: format!("{name} {}", amount(roof)),
         is_ceiling,
         is_slope: true,
+        wash: None,
     };
     let level = |(metric, name): (&str, &str)| {
         let roof = roofs.get(metric)?;
@@ -48,31 +58,47 @@ fn chart(title: String, roofs: &Roofs) -> Figure {
             label: format!("{name} {}", amount(roof)),
             is_ceiling: metric != metric::PEAK,
             is_slope: false,
+            wash: None,
         })
     };
     let levels = [(metric::PEAK, "peak")].into_iter().chain(CEILINGS).filter_map(level);
+    let behind = references.iter().zip(WASHES).map(|(&Reference { name, peak, bandwidth }, wash)| Line {
+        points: vec![
+            (left, left * bandwidth),
+            ((peak / bandwidth).max(left).min(right), peak),
+            (right, peak),
+        ],
+        label: format!("{name} {}", Unit::FlopsPerSecond.format(peak)),
+        wash: Some(wash),
+        ..Line::default()
+    });
     Figure::Chart(Chart {
         title,
         x: Axis::new("arithmetic intensity, flop/B", Unit::Ratio, Scale::Log(10)),
         y: Axis::new("", Unit::FlopsPerSecond, Scale::Log(10)),
-        lines: slopes.iter().map(slope).chain(levels).collect(),
+        lines: behind.chain(slopes.iter().map(slope)).chain(levels).collect(),
         marks: vec![((roofs.ridge, roofs.peak), format!("ridge {}", Unit::Ratio.format(roofs.ridge)))],
     })
 }
 
-fn of_all_cores(roofline: &Roofline) -> Figure {
+/// All cores together, over other roofs.
+pub fn roofline_over(roofline: &Roofline, references: &[Reference]) -> Figure {
     let note = if roofline.all_cores.estimated { ", estimated from single cores" } else { "" };
-    chart(format!("{}: f64 roofline of CPUs {}{note}", roofline.host, roofline.cpus), &roofline.all_cores)
+    chart(
+        format!("{}: f64 roofline of CPUs {}{note}", roofline.host, roofline.cpus),
+        &roofline.all_cores,
+        references,
+    )
 }
 
 fn of_each_kind(roofline: &Roofline) -> impl Iterator<Item = Figure> {
     let title = |cpus: &str| format!("{}: f64 roofline of one core of CPUs {cpus}", roofline.host);
-    roofline.core_kinds.iter().map(move |kind| chart(title(&kind.cpus), &kind.one_core))
+    roofline.core_kinds.iter().map(move |kind| chart(title(&kind.cpus), &kind.one_core, &[]))
 }
 
 /// All cores together, then one core of each kind.
 pub fn roofline_charts(roofline: &Roofline) -> Vec<Figure> {
-    [of_all_cores(roofline)].into_iter().chain(of_each_kind(roofline)).collect()
+    [roofline_over(roofline, &[])].into_iter().chain(of_each_kind(roofline)).collect()
 }
 
 pub fn roofline_svg(roofline: &Roofline) -> String {
@@ -119,7 +145,7 @@ pub fn roofline_text(roofline: &Roofline) -> String {
     format!("{table}{note}\n\n{}", roofline_plot(roofline))
 }
 
-fn age(time: Timestamp) -> String {
+pub fn age(time: Timestamp) -> String {
     match Duration::try_from(Timestamp::now().duration_since(time)).unwrap_or_default().as_secs() {
         seconds @ ..120 => format!("{seconds}s"),
         seconds @ ..7200 => format!("{}m", seconds / 60),

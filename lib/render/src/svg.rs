@@ -65,6 +65,13 @@ fn draw(chart: &Chart) -> String {
     let mut colours = COLOURS.iter().cycle();
     for line in &chart.lines {
         let points: Vec<Point> = line.points.iter().map(place).collect();
+        if let Some(wash) = line.wash {
+            body += &polyline(
+                &points,
+                &format!(r#"stroke="{wash}" stroke-width="9" stroke-linejoin="round" opacity="0.35""#),
+            );
+            continue;
+        }
         let colour = if line.is_slope || chart.lines.len() == 1 { colours.next() } else { None };
         let stroke = colour.map_or(r#"class="ink""#.into(), |colour| format!(r#"stroke="{colour}""#));
         let weight =
@@ -80,11 +87,9 @@ fn draw(chart: &Chart) -> String {
         }
     }
     for (line, depth) in chart.end_labels(|value| down(y.position(value)), 15.0) {
-        body += &text(
-            (RIGHT + 8.0, depth + 4.0),
-            if line.is_ceiling { r#"class="faint""# } else { "" },
-            &line.label,
-        );
+        let plain = if line.is_ceiling { r#"class="faint""# } else { "" };
+        let look = line.wash.map_or(plain.into(), |wash| format!(r#"style="fill:{wash}""#));
+        body += &text((RIGHT + 8.0, depth + 4.0), &look, &line.label);
     }
     for (point, name) in &chart.marks {
         let (x, y) = place(point);

@@ -66,9 +66,19 @@ fn usage(who: libc::c_int) -> libc::rusage {
 
 /// CPU time of the calling thread and of the children that this process has waited for.
 pub fn cpu_time() -> Duration {
-    let times =
-        [libc::RUSAGE_THREAD, libc::RUSAGE_CHILDREN].map(usage).map(|used| [used.ru_utime, used.ru_stime]);
-    times.iter().flatten().map(|time| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000)).sum()
+    time_used(libc::RUSAGE_THREAD) + workers_cpu_time()
+}
+
+pub fn workers_cpu_time() -> Duration {
+    time_used(libc::RUSAGE_CHILDREN)
+}
+
+fn time_used(who: libc::c_int) -> Duration {
+    let used = usage(who);
+    [used.ru_utime, used.ru_stime]
+        .iter()
+        .map(|time| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000))
+        .sum()
 }
 
 /// How often the calling thread has had to give its CPU to another.
@@ -92,4 +102,32 @@ pub fn time_suspended() -> Duration {
 /// Units per second of the CPU times in `/proc`.
 pub fn ticks_per_second() -> u64 {
     rustix::param::clock_ticks_per_second()
+}
+
+/// Unmaps the program's clean code and constants, most of which only its start needed. What is still
+/// in use comes back from the page cache.
+pub fn release_start_up_code() {
+    unsafe extern "C" fn release(
+        object: *mut libc::dl_phdr_info,
+        _: usize,
+        _: *mut libc::c_void,
+    ) -> libc::c_int {
+        // SAFETY: the loader passes a valid description. A segment that was never writable equals its file.
+        unsafe {
+            let object = &*object;
+            let segments = std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into());
+            for segment in
+                segments.iter().filter(|s| s.p_type == libc::PT_LOAD && s.p_flags & libc::PF_W == 0)
+            {
+                let (start, page) = ((object.dlpi_addr + segment.p_vaddr) as usize, crate::page_size());
+                let (first, end) =
+                    (start.next_multiple_of(page), (start + segment.p_memsz as usize) / page * page);
+                libc::madvise(first as *mut libc::c_void, end.saturating_sub(first), libc::MADV_DONTNEED);
+            }
+        }
+        // The program itself comes first, and libraries are shared with others.
+        1
+    }
+    // SAFETY: the callback keeps no pointer.
+    unsafe { libc::dl_iterate_phdr(Some(release), std::ptr::null_mut()) };
 }

@@ -1,0 +1,119 @@
+//! `roofwatch check`: this host's cached verdict, for Nagios, Slurm and node-problem-detector.
+
+use std::{path::PathBuf, process::ExitCode, time::Duration};
+
+use clap::builder::PossibleValuesParser;
+use jiff::Timestamp;
+use roofwatch_daemon::{
+    Settings,
+    verdict::{self, Verdict},
+};
+use roofwatch_model::alert::{AlertKind, Concern, Severity};
+use serde::Serialize;
+
+use crate::output::Format;
+
+/// Where the systemd unit keeps it, since the daemon's own folder is private.
+const OF_THE_SERVICE: &str = "/run/roofwatch/verdict.json";
+const LEAST_MAX_AGE: Duration = Duration::from_secs(600);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The daemon's folder, or the one of `up`
+    #[arg(long, value_name = "DIR", conflicts_with = "verdict_file")]
+    data: Option<PathBuf>,
+    /// [default: /run/roofwatch/verdict.json, or else the one in ~/.local/state/roofwatch]
+    #[arg(long, value_name = "FILE")]
+    verdict_file: Option<PathBuf>,
+    /// An older verdict is unknown [default: five intervals, and at least 10m]
+    #[arg(long, value_name = "DUR", value_parser = humantime::parse_duration)]
+    max_age: Option<Duration>,
+    /// Critical alerts of these kinds are critical even where they are shared with other hosts
+    #[arg(long, value_name = "KIND", value_delimiter = ',', value_parser = PossibleValuesParser::new(AlertKind::NAMES))]
+    also_critical: Vec<String>,
+    /// Exit as node-problem-detector expects: 0 for ok or warning, 1 for critical, 3 for unknown
+    #[arg(long)]
+    npd: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+/// The numbers are Nagios's exit codes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Ok = 0,
+    Warning = 1,
+    Critical = 2,
+    Unknown = 3,
+}
+
+#[derive(Serialize)]
+struct Answer {
+    state: State,
+    message: String,
+    verdict: Option<Verdict>,
+}
+
+impl Args {
+    fn file(&self) -> PathBuf {
+        let candidates = match (&self.verdict_file, &self.data) {
+            (Some(file), _) => return file.clone(),
+            (_, Some(data)) => [data.join("daemon").join(verdict::FILE), data.join(verdict::FILE)],
+            _ => [Settings::default().data.join(verdict::FILE), OF_THE_SERVICE.into()],
+        };
+        // Of two, the newer is the running daemon's; of none, the last is named in the message.
+        let changed = |file: &PathBuf| file.metadata().and_then(|about| about.modified()).ok();
+        candidates.into_iter().max_by_key(changed).unwrap_or_default()
+    }
+
+    /// What can hit many hosts at once must not drain them all.
+    fn weigh(&self, concern: &Concern) -> State {
+        let may_drain =
+            !concern.is_shared || self.also_critical.iter().any(|kind| kind == concern.kind.name());
+        if may_drain && concern.severity == Severity::Critical { State::Critical } else { State::Warning }
+    }
+
+    fn judge(&self, verdict: &Verdict, now: Timestamp) -> (State, String) {
+        let age = now.duration_since(verdict.time).unsigned_abs();
+        if age > self.max_age.unwrap_or(verdict.interval.saturating_mul(5).max(LEAST_MAX_AGE)) {
+            return (
+                State::Unknown,
+                format!("the verdict is from {:.0}; check the daemon and its collector", verdict.time),
+            );
+        }
+        let concerns = &verdict.status.concerns;
+        let named =
+            concerns.iter().map(|concern| format!("{} ({}, {})", concern.id, concern.kind, concern.severity));
+        match concerns.iter().map(|concern| self.weigh(concern)).max() {
+            Some(state) => {
+                (state, format!("{}; see `roofwatch alerts`", named.collect::<Vec<_>>().join(", ")))
+            }
+            None if verdict.status.learning => {
+                (State::Ok, "no alerts; the baseline is still being learned".into())
+            }
+            None => (State::Ok, "no alerts".into()),
+        }
+    }
+}
+
+pub fn run(args: Args) -> ExitCode {
+    let file = args.file();
+    let verdict = Verdict::load(&file);
+    let (state, message) = match &verdict {
+        Ok(verdict) => args.judge(verdict, Timestamp::now()),
+        Err(error) => (
+            State::Unknown,
+            format!("cannot read {}: {error}; is the daemon running and connected?", file.display()),
+        ),
+    };
+    let line =
+        roofwatch_render::printable(&format!("ROOFWATCH {}: {message}", format!("{state:?}").to_uppercase()));
+    // The exit code stands even if nobody reads this.
+    let _ = args.format.print(&Answer { state, message, verdict: verdict.ok() }, |_| line);
+    ExitCode::from(match state {
+        State::Warning if args.npd => 0,
+        State::Critical if args.npd => 1,
+        state => state as u8,
+    })
+}

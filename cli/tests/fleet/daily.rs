@@ -1,0 +1,193 @@
+//! The commands of daily use, and the health check.
+
+use std::{fs, os::unix::net::UnixDatagram, process::Stdio, time::Duration};
+
+use jiff::{SignedDuration, Timestamp};
+use roofwatch_daemon::verdict::Verdict;
+use roofwatch_model::{
+    Directive,
+    alert::{AlertKind, Concern, HostStatus, Severity},
+};
+use serde_json::json;
+
+use crate::{
+    common::{Collector, Process, eventually, own_loopback_address, refuses, roofwatch, succeeds},
+    rig::{Host, Store, faulty_report, list, report, wait_for_state},
+    scene::Scene,
+    web::get,
+};
+
+on_every_store!(lists_can_be_filtered_sorted_and_summed_up, one_command_reaches_all_hosts_with_a_label);
+
+fn lists_can_be_filtered_sorted_and_summed_up(store: &Store) {
+    let collector = store.collector(&[]);
+    let scene = Scene::play(&collector, "=slow", "r9");
+    let hosts = |args: &[&str]| -> Vec<String> {
+        let hosts = list(collector.query(&[&["hosts"], args].concat()));
+        hosts.iter().map(|host| host["host"].as_str().unwrap().to_owned()).collect()
+    };
+    assert_eq!(hosts(&["DB-*", "web-2", "rack=r0"]), ["db-2", "db-4", "db-6", "web-2"]);
+    assert_eq!(hosts(&["cpu.model=* A", "rack!=r0", "--sort", "severity"])[..2], ["=slow", "web-1"]);
+    assert_eq!(hosts(&["--since", "2100-01-01"]), [""; 0]);
+    assert!(refuses(&mut collector.command(&["hosts", "wbe-1"])).contains("did you mean web-1?"));
+    assert!(refuses(&mut collector.command(&["hosts", "rack==r1"])).contains("is not a term"));
+    let csv = succeeds(&mut collector.command(&["hosts", "rack=r9", "--csv"]));
+    assert!(csv.lines().nth(1).unwrap().starts_with("'=slow,connected,"), "{csv}");
+
+    assert_eq!(collector.query(&["alerts", "--host", "rack=r9"])[0]["id"], scene.alert);
+    assert_eq!(collector.query(&["alerts", "--host", "db-*"]), json!([]));
+    assert!(succeeds(&mut collector.command(&["alerts", "--csv"])).contains(",memory_channel,"));
+
+    let classes = collector.query(&["fleet"]);
+    assert_eq!([&classes[0]["hosts"], &classes[0]["alerting"], &classes[1]["hosts"]], [10, 1, 6]);
+    let dram = list(classes[0]["figures"].clone()).pop().unwrap();
+    let share = dram["slowest"].as_f64().unwrap() / dram["median"].as_f64().unwrap();
+    assert!(dram["slowest_host"] == "=slow" && (0.73..0.79).contains(&share), "{dram}");
+
+    let history = succeeds(&mut collector.command(&["history", "=slow", "bandwidth.dram.read"]));
+    let trend = history.lines().find(|line| line.starts_with("node1")).unwrap();
+    assert!(trend.find('█') < trend.find('▁') && trend.contains('█'), "{trend}");
+}
+
+fn one_command_reaches_all_hosts_with_a_label(store: &Store) {
+    let collector = store.collector(&[]);
+    let [mut chosen, mut other, gone] =
+        [("chosen", "r1"), ("other", "r2"), ("gone", "r1")].map(|(name, rack)| {
+            let host = Host::named(&collector, name);
+            host.send(roofwatch_model::Report { labels: [("rack".into(), rack.into())].into(), ..report(1) });
+            collector.wait_for_reports(name, 1);
+            host
+        });
+    gone.close();
+    wait_for_state(&collector, "gone", "away");
+    let answer = collector.query(&["pause", "rack=r1", "--for", "2h"]);
+    assert_eq!(answer, json!({ "asked": ["chosen"], "not_connected": ["gone"] }));
+    collector.query(&["survey", "*"]);
+    let next = |host: &mut Host| eventually("a request arrives", || host.directives.try_recv().ok());
+    assert_eq!(
+        [next(&mut chosen), next(&mut chosen)],
+        [Directive::Pause(Some(Duration::from_secs(7200))), Directive::Survey]
+    );
+    assert_eq!(next(&mut other), Directive::Survey);
+    assert!(refuses(&mut collector.command(&["pause", "rack=r3"])).contains("no host matches"));
+}
+
+/// The exit codes for Nagios and for node-problem-detector.
+fn check(args: &[&str]) -> [i32; 2] {
+    [&[][..], &["--npd"]]
+        .map(|more| roofwatch(&["check"]).args(args).args(more).output().unwrap().status.code().unwrap())
+}
+
+#[test]
+fn only_a_fresh_critical_alert_of_this_host_alone_is_critical() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("verdict.json");
+    let data = ["--data", folder.path().to_str().unwrap()];
+    assert_eq!(check(&data), [3, 3]);
+    assert_eq!(check(&["--no-such-flag"]), [3, 3]);
+    assert_eq!(check(&["--max-age", "soon"]), [3, 3]);
+    for (kind, severity, is_shared, minutes_old, codes) in [
+        (AlertKind::OwnPast, Severity::Critical, false, 9, [2, 1]),
+        (AlertKind::OwnPast, Severity::Critical, false, 11, [3, 3]),
+        (AlertKind::OwnPast, Severity::Warning, false, 0, [1, 0]),
+        (AlertKind::Rollout, Severity::Critical, true, 0, [1, 0]),
+    ] {
+        let status = HostStatus {
+            concerns: vec![Concern { id: "a1".into(), kind, severity, is_shared }],
+            ..Default::default()
+        };
+        let time = Timestamp::now() - SignedDuration::from_mins(minutes_old);
+        Verdict { time, interval: Duration::from_secs(60), status }.save(&file).unwrap();
+        assert_eq!(check(&data), codes, "{kind} {severity}");
+    }
+    assert_eq!(check(&[&data[..], &["--also-critical", "rollout"]].concat()), [2, 1]);
+    fs::write(&file, "{").unwrap();
+    assert_eq!(check(&data), [3, 3]);
+}
+
+#[test]
+fn the_verdict_follows_alerts_and_silences_and_outlasts_the_collector() {
+    let mut collector = Collector::start(&["--tls"]);
+    let file = collector.folder.path().join("verdict");
+    let config = Host::config(&collector, "host", "host");
+    let host = Host::start(roofwatch_daemon::uplink::Config {
+        verdict: Some((file.clone(), Duration::from_secs(60))),
+        ..config
+    });
+    let args = ["--verdict-file", file.to_str().unwrap()];
+    let wait_for = |code| {
+        eventually(&format!("check exits {code}"), || {
+            host.send(report(1));
+            (check(&args)[0] == code).then_some(())
+        })
+    };
+    wait_for(0);
+    host.send(faulty_report(2));
+    wait_for(2);
+    let silence = collector.query(&["silence", "host=host", "--for", "1h"]);
+    wait_for(0);
+    collector.query(&["silence", "--end", silence["id"].as_str().unwrap()]);
+    wait_for(2);
+    collector.process.kill();
+    assert_eq!(check(&args), [2, 1]);
+}
+
+#[test]
+fn a_daemon_tells_systemd_serves_its_metrics_and_can_be_paused_from_afar() {
+    let collector = Collector::start(&[]);
+    let socket = collector.folder.path().join("notify");
+    let systemd = UnixDatagram::bind(&socket).unwrap();
+    systemd.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    // The shell becomes the daemon, so `$$` is the process that systemd would name.
+    let mut daemon = std::process::Command::new("sh");
+    daemon
+        .args(["-c", "WATCHDOG_PID=$$ exec \"$0\" \"$@\"", crate::common::BINARY])
+        .args(collector.daemon("host").get_args());
+    daemon.args([
+        "--interval",
+        "200ms",
+        "--budget",
+        "100",
+        "--metrics",
+        &format!("{}:0", own_loopback_address()),
+    ]);
+    let mut daemon = Process::spawn(daemon.env("NOTIFY_SOCKET", socket).env("WATCHDOG_USEC", "90000"));
+    let told = [(); 3].map(|()| {
+        let mut bytes = [0; 64];
+        let length = systemd.recv(&mut bytes).unwrap();
+        String::from_utf8_lossy(&bytes[..length]).trim().to_owned()
+    });
+    assert_eq!(told, ["READY=1", "WATCHDOG=1", "WATCHDOG=1"]);
+    drop(systemd);
+
+    let address = daemon.wait_for_log("serving metrics at http://").replace("/metrics");
+    let wanted = [
+        "roofwatch_value{at=\"core\",metric=\"clock.core\"}",
+        "roofwatch_daemon_connected 1",
+        "process_resident_memory_bytes",
+    ];
+    eventually("the metrics are there", || {
+        Some(get(&address, "/metrics").1).filter(|page| wanted.iter().all(|part| page.contains(part)))
+    });
+
+    let is_paused = || collector.folder.path().join("host/paused").exists();
+    collector.query(&["pause", "host"]);
+    eventually("it is paused", || is_paused().then_some(()));
+    collector.query(&["resume", "host"]);
+    eventually("it goes on", || (!is_paused()).then_some(()));
+}
+
+#[test]
+fn the_manual_covers_every_command_and_a_closed_pipe_is_no_error() {
+    let manual = succeeds(&mut roofwatch(&["man"]));
+    assert!(
+        manual.contains(".SH \"roofwatch check\"")
+            && manual.contains(r"\-\-max\-age")
+            && !manual.contains("probe-worker")
+    );
+    assert!(succeeds(&mut roofwatch(&["completions", "bash"])).contains("--verdict-file"));
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let output = roofwatch(&["man"]).stdout(writer).stderr(Stdio::piped()).output().unwrap();
+    assert_eq!((output.status.code(), &output.stderr[..]), (Some(0), &b""[..]));
+}

@@ -1,0 +1,129 @@
+//! A host's past, thinned out to what a chart can show.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use roofwatch_model::{Measurement, Name, Place};
+use roofwatch_proto::v1;
+
+use super::history::hourly_summaries;
+use crate::{
+    dictionary::{Listing, Series},
+    pack::{Summary, Value},
+    reports,
+    rollup::{HOUR, Tally},
+    store::{Error, Sql, params},
+};
+
+const BUCKETS: i64 = 240;
+const MOST_CHANGES: usize = 40;
+
+/// The values from one time to the next sample's.
+#[derive(Debug, Clone)]
+pub struct Sample {
+    pub time: Range<i64>,
+    pub median: f64,
+    pub min: f64,
+    pub max: f64,
+}
+
+/// By metric, and by a place such as `one core`, `node1` or `all cores`.
+pub type Traces = BTreeMap<(Name, String), Vec<Sample>>;
+
+pub struct FactChange {
+    pub time: i64,
+    pub key: String,
+    pub from: String,
+    pub to: String,
+}
+
+pub fn place_name(m: &Measurement) -> String {
+    match (m.place, m.core_kind) {
+        (Place::Core(_), 0) => "one core".into(),
+        (Place::Core(_), kind) => format!("one core of kind {kind}"),
+        (Place::Host, _) => "all cores".into(),
+        (node, _) => node.to_string(),
+    }
+}
+
+/// From the reports, where they are few and still kept, and else from the roll-ups, in which the cores of
+/// a kind are one place. `only_cpu` leaves out the other cores where it can.
+pub fn traces(
+    sql: &mut dyn Sql,
+    listing: &Listing,
+    (host, only_cpu): (i64, Option<u32>),
+    span: Range<i64>,
+    wants: impl Fn(&Series) -> bool,
+) -> Result<Traces, Error> {
+    let is_raw = super::history::suits_raw(sql, host, &span)?;
+    let step = if is_raw { ((span.end - span.start) / BUCKETS).max(1) } else { HOUR };
+    let buckets = if is_raw {
+        let mut tallies = BTreeMap::<i64, Tally>::new();
+        reports::visit(sql, listing, host, span, |series, time, value| {
+            if wants(series) && only_cpu.is_none_or(|cpu| !series.is_per_core() || value.at == cpu) {
+                tallies.entry(time / step).or_default().add(series, value);
+            }
+        })?;
+        tallies.into_iter().map(|(bucket, tally)| (bucket, tally.finish())).collect()
+    } else {
+        hourly_summaries(sql, listing, host, span, &wants)?
+    };
+    let mut traces = Traces::new();
+    for (bucket, summaries) in buckets {
+        for Summary { median, min, max, .. } in summaries {
+            let Some((series, m)) = describe(listing, &median) else { continue };
+            let (min, max) = (series.coder.value(min), series.coder.value(max));
+            let sample = Sample { time: bucket * step..(bucket + 1) * step, median: m.value, min, max };
+            traces.entry((m.metric.clone(), place_name(&m))).or_default().push(sample);
+        }
+    }
+    Ok(traces)
+}
+
+fn describe<'a>(listing: &'a Listing, value: &Value) -> Option<(&'a Series, Measurement)> {
+    let series = listing.get(value.series)?;
+    Some((series, series.measurement(value)?))
+}
+
+/// The newest value of each metric at each core and node.
+pub fn newest_by_place(
+    sql: &mut dyn Sql,
+    listing: &Listing,
+    host: i64,
+    span: Range<i64>,
+) -> Result<Vec<Measurement>, Error> {
+    let mut newest = BTreeMap::new();
+    reports::visit(sql, listing, host, span, |series, _, value| {
+        if series.description.scope != "host" {
+            newest.insert((value.series, value.at), value);
+        }
+    })?;
+    Ok(newest.values().filter_map(|value| Some(describe(listing, value)?.1)).collect())
+}
+
+/// The newest changes, oldest first, as far as the reports are still kept.
+pub fn fact_changes(sql: &mut dyn Sql, host: i64, span: &Range<i64>) -> Result<Vec<FactChange>, Error> {
+    let mut turns: Vec<(i64, i64)> = Vec::new();
+    let select =
+        "SELECT time, context FROM reports WHERE host = $1 AND time >= $2 AND time < $3 ORDER BY time";
+    sql.each(select, params![host, span.start, span.end], &mut |row| {
+        if turns.last().is_none_or(|last| last.1 != row.int(1)) {
+            turns.push((row.int(0), row.int(1)));
+        }
+        Ok(())
+    })?;
+    let (mut changes, mut before) = (Vec::new(), None::<v1::Context>);
+    for &(time, digest) in &turns[turns.len().saturating_sub(MOST_CHANGES + 1)..] {
+        let after: v1::Context = reports::note(sql, host, digest)?;
+        if let Some(before) = before.filter(|before| !before.facts.is_empty() && !after.facts.is_empty()) {
+            let keys: std::collections::BTreeSet<&String> =
+                before.facts.keys().chain(after.facts.keys()).collect();
+            for key in keys.into_iter().filter(|&key| before.facts.get(key) != after.facts.get(key)) {
+                let [from, to] =
+                    [&before, &after].map(|side| side.facts.get(key).map_or("none".into(), String::clone));
+                changes.push(FactChange { time, key: key.clone(), from, to });
+            }
+        }
+        before = Some(after);
+    }
+    Ok(changes.split_off(changes.len().saturating_sub(MOST_CHANGES)))
+}

@@ -1,0 +1,180 @@
+//! Alerts: the list, and one of them with its cause and its figures before and after.
+
+use std::time::Duration;
+
+use maud::{Markup, html};
+use roofwatch_model::{
+    Place,
+    alert::{Alert, Member},
+    metric, stats,
+};
+
+use super::{
+    Address, Drawn, Source,
+    chart::Backdrop,
+    host,
+    page::{Medium, ago, badge, clock, percent, tile, url},
+};
+use crate::{
+    now_ms,
+    query::{self, timeline},
+    rollup::HOUR,
+    store::Error,
+};
+
+const MOST_LISTED: usize = 200;
+const MOST_CHARTS: usize = 6;
+const MOST_BUNDLED_HOSTS: usize = 3;
+const RECENT: i64 = 7 * 24 * HOUR;
+
+fn state(alert: &Alert) -> Markup {
+    html! {
+        @if alert.resolved.is_some() { span.badge.good { "resolved" } } @else { (badge(alert.severity)) }
+        @if alert.silenced && alert.resolved.is_none() { " " span.badge { "silenced" } }
+    }
+}
+
+pub fn table(medium: Medium, alerts: &[Alert]) -> Markup {
+    html! {
+        div.scroll { table.list {
+            tr { th { "Alert" } th { "State" } th { "Kind" } th { "Cause" } th { "What" } th { "Fired" } }
+            @for alert in alerts.iter().take(MOST_LISTED) {
+                tr {
+                    td { (medium.alert(&alert.id)) } td { (state(alert)) } td { (alert.kind.name()) } td { (alert.cause.name.name()) }
+                    td.wrap { (alert.summary) }
+                    td.dim title=(clock(alert.fired)) { (ago(alert.fired.as_millisecond())) }
+                }
+            }
+        } }
+        @if alerts.len() > MOST_LISTED { p.dim { "And " (alerts.len() - MOST_LISTED) " more, which " code { "roofwatch alerts --all" } " lists." } }
+    }
+}
+
+pub fn draw_list(source: &mut Source<'_>, _: &Address) -> Drawn {
+    let mut alerts = query::alerts(source.sql, now_ms() - RECENT)?;
+    alerts.retain(|alert| alert.merged_into.is_none());
+    let (mut firing, ended): (Vec<_>, Vec<_>) =
+        alerts.into_iter().partition(|alert| alert.resolved.is_none());
+    firing.sort_by_key(|alert| std::cmp::Reverse(alert.severity));
+    let body = html! {
+        header { h1 { "Alerts" } }
+        @for (title, alerts) in [("Firing", firing), ("Resolved in the last week", ended)] {
+            section { h2 { (title) } @if alerts.is_empty() { p.dim { "None." } } @else { (table(Medium::Site, &alerts)) } }
+        }
+    };
+    Ok(("Alerts".into(), body))
+}
+
+pub fn draw(source: &mut Source<'_>, alert: &Alert) -> Drawn {
+    let mut members: Vec<&Member> = alert.members.iter().collect();
+    members.sort_by(|a, b| b.drop.unwrap_or(0.0).total_cmp(&a.drop.unwrap_or(0.0)));
+    let measured =
+        members.iter().filter(|member| member.metric.is_some() && member.drop.is_some()).take(MOST_CHARTS);
+    let charts: Vec<Markup> = measured
+        .filter_map(|member| before_and_after(source, alert, member).transpose())
+        .collect::<Result<_, _>>()?;
+    let medium = source.medium;
+    let body = html! {
+        header {
+            h1 { "Alert " (alert.id) } (state(alert)) span.badge { (alert.kind.name()) }
+            @if medium == Medium::Site { a.button.right href=(url("bundle", &[("id", &alert.id)])) { "Download evidence" } }
+        }
+        p.lead { (alert.summary) }
+        div.tiles {
+            @if let Some(drop) = alert.drop { (tile("Speed lost", format!("{:.1}%", 100.0 * drop), alert.severity.name())) }
+            (tile("Cause", alert.cause.name.name(), ""))
+            (tile("Hosts", alert.hosts.len(), ""))
+            (tile("Onset", html! { small { (clock(alert.onset)) } }, ""))
+            (tile("Fired", html! { small { (clock(alert.fired)) } }, ""))
+            @if let Some(time) = alert.resolved { (tile(alert.resolution.as_deref().unwrap_or("resolved"), html! { small { (clock(time)) } }, "good")) }
+        }
+        div.pair {
+            section {
+                h2 { "Evidence" }
+                @if alert.cause.evidence.is_empty() { p.dim { "No fact changed at the onset." } }
+                ul { @for evidence in &alert.cause.evidence { li { (evidence) } } }
+            }
+            section {
+                h2 { "Next step" } p { (alert.cause.next_step) }
+                @if let Some(id) = &alert.merged_into { p { "It is now part of " (medium.alert(id)) "." } }
+            }
+        }
+        @if !charts.is_empty() { section { h2 { "Before and after" span.dim { "Medians on either side of the onset. UTC." } } div.charts { @for chart in charts { (chart) } } } }
+        section { h2 { "Affected" } (member_table(medium, &members)) }
+    };
+    Ok((format!("Alert {}", alert.id), body))
+}
+
+/// For a ticket: the alert, and then all about its first hosts.
+pub fn draw_with_hosts(source: &mut Source<'_>, alert: &Alert, span: Duration) -> Drawn {
+    let (title, mut body) = draw(source, alert)?;
+    let since_onset = Duration::from_millis((now_ms() - alert.onset.as_millisecond()).max(0) as u64);
+    for name in alert.hosts.iter().take(MOST_BUNDLED_HOSTS) {
+        // A host may have been renamed since.
+        let about = host::draw(source, name, None, span.max(2 * since_onset));
+        body = html! { (body) hr; (about.map_or_else(|status| html! { p { (status.message()) } }, |(_, about)| about)) };
+    }
+    Ok((title, body))
+}
+
+fn member_table(medium: Medium, members: &[&Member]) -> Markup {
+    html! {
+        div.scroll { table.list {
+            tr { th { "Host" } th { "Metric" } th { "At" } th { "Speed" } th { "Onset" } th {} }
+            @for member in members.iter().take(MOST_LISTED) {
+                tr {
+                    td { (medium.host(&member.host)) } td { (member.metric.as_deref().unwrap_or("–")) } td { (member.at) }
+                    td { (member.drop.map_or("–".into(), |drop| percent(-drop))) } td.dim { (clock(member.onset)) }
+                    td { @if member.recovered { span.badge.good { "ended" } } }
+                }
+            }
+        } }
+        @if members.len() > MOST_LISTED { p.dim { "And " (members.len() - MOST_LISTED) " more." } }
+    }
+}
+
+fn before_and_after(
+    source: &mut Source<'_>,
+    alert: &Alert,
+    member: &Member,
+) -> Result<Option<Markup>, Error> {
+    let (Ok(host), Some(name)) = (query::find_host(source.sql, &member.host)?, &member.metric) else {
+        return Ok(None);
+    };
+    let (onset, ended) =
+        (member.onset.as_millisecond(), alert.resolved.map_or(now_ms(), |time| time.as_millisecond()));
+    // A drift needs all its length, and a step only the hours around it.
+    let reach = (ended - onset).min(12 * HOUR).max(2 * (member.joined.as_millisecond() - onset)).max(10_000);
+    let span = onset - reach..(onset + reach + reach / 4).min(now_ms());
+    let place = member.at.parse::<Place>().ok();
+    let (scope, cpu) = (
+        place.map_or("core", Place::scope),
+        if let Some(Place::Core(cpu)) = place { Some(cpu) } else { None },
+    );
+    let wants = |series: &crate::dictionary::Series| {
+        series.description.metric == *name && series.description.scope == scope
+    };
+    let traces = timeline::traces(source.sql, source.listing, (host.id, cpu), span.clone(), wants)?;
+    let Some((_, samples)) = traces.iter().find(|((_, at), _)| scope != "node" || *at == member.at) else {
+        return Ok(None);
+    };
+    let median = |during: std::ops::Range<i64>| {
+        let inside =
+            samples.iter().filter(|sample| during.start < sample.time.end && sample.time.end <= during.end);
+        stats::median(&mut inside.map(|sample| sample.median).collect::<Vec<_>>())
+    };
+    let [before, after] = [median(0..onset), median(onset..ended)];
+    let text =
+        |value: Option<f64>| value.map_or("no values".into(), |value| metric::unit(name).format(value));
+    let changes = timeline::fact_changes(source.sql, host.id, &span)?;
+    let backdrop = Backdrop { span, changes: &changes, alerts: vec![alert] };
+    Ok(Some(html! {
+        div {
+            (backdrop.chart(name, &format!("{}, {}", member.host, member.at), samples))
+            p.sides {
+                span.dim { "Before " } strong { (text(before)) } span.dim { " after " } strong { (text(after)) }
+                @if let Some((before, after)) = before.zip(after) { " " span.badge { (percent(metric::gain(name, after, before))) " speed" } }
+            }
+        }
+    }))
+}

@@ -1,0 +1,248 @@
+//! One host: its roofline over its baseline and its class, its cores and nodes, its history and its facts.
+
+use std::{collections::BTreeMap, ops::Range, time::Duration};
+
+use maud::{Markup, PreEscaped, html};
+use roofwatch_model::{
+    Measurement, Place, Roofline, Unit,
+    alert::{Alert, HostStatus},
+    fleet::{COLUMNS, Column, Levels},
+    metric, stats,
+};
+use roofwatch_proto::{from_millis, v1};
+use roofwatch_render::{Reference, roofline_charts, roofline_over, svg};
+use tonic::Status;
+
+use super::{
+    Drawn, Source, alert,
+    chart::Backdrop,
+    heat,
+    page::{Medium, ago, badge, clock, percent, tabs, tile, url},
+};
+use crate::{
+    now_ms,
+    query::{self, Filter, Found, Wanted, timeline},
+    rollup::HOUR,
+    store::{Error, params},
+};
+
+const SPANS: [&str; 6] = ["1h", "6h", "1day", "7days", "14days", "1year"];
+/// Each core is visited at least hourly.
+const CORES_SEEN_WITHIN: i64 = 2 * HOUR;
+const CORES_UNFOLDED: usize = 16;
+
+pub fn draw(source: &mut Source<'_>, name: &str, metric: Option<&str>, length: Duration) -> Drawn {
+    let found = query::find_host(source.sql, name)??;
+    let wanted = Wanted { context: true, retired: true, only: Some(found.id) };
+    let (_, host) = query::list_hosts(source.sql, &Filter::default(), wanted)?
+        .pop()
+        .ok_or_else(|| Status::not_found(name))?;
+    let status: HostStatus = serde_json::from_slice(&host.status).unwrap_or_default();
+    let span = span_to_show(source, &found, &host, length)?;
+    let mut alerts = query::alerts(source.sql, span.start)?;
+    alerts.retain(|alert| alert.hosts.contains(&host.name) && alert.merged_into.is_none());
+    let roofline = query::roofline(source.sql, source.listing, name, &found)?;
+    let recent = host.last_seen_ms - CORES_SEEN_WITHIN..i64::MAX;
+    let newest = timeline::newest_by_place(source.sql, source.listing, found.id, recent)?;
+    let (context, medium) = (host.context.clone().unwrap_or_default(), source.medium);
+    let body = html! {
+        header {
+            h1 { (name) }
+            span.badge { (host.state) }
+            @if let Some(severity) = status.severity { (badge(severity)) }
+            @for (key, value) in &context.labels { span.label { (key) "=" (value) } }
+            @if medium == Medium::Site {
+                a.button.right href=(url("bundle", &[("name", name), ("span", &span_name(length))])) { "Download evidence" }
+            }
+        }
+        p.dim { "Class: " (medium.link("", &[("class", &status.class)], &status.class)) ". " (standing(&status)) }
+        (tiles(&host, roofline.as_ref()))
+        @if !alerts.is_empty() { section { h2 { "Alerts" } (alert::table(medium, &alerts)) } }
+        @if let Some(roofline) = &roofline { (rooflines(source, &found, roofline)?) }
+        (history(source, (&found, name), metric, (length, span), &alerts)?)
+        (places("Cores", &newest, |m| matches!(m.place, Place::Core(_)) && metric::SENTINELS.contains(&m.metric.as_str()), medium))
+        (places("Memory nodes", &newest, |m| matches!(m.place, Place::Node(_)), medium))
+        section { details open[medium == Medium::File] {
+            summary { "Facts" }
+            table.list { @for (key, value) in &context.facts { tr { td.dim { (key) } td.wrap { (value) } } } }
+        } }
+    };
+    Ok((name.to_owned(), body))
+}
+
+/// It ends with the host's last report, and starts no earlier than its first.
+fn span_to_show(
+    source: &mut Source<'_>,
+    found: &Found,
+    host: &v1::Host,
+    length: Duration,
+) -> Result<Range<i64>, Error> {
+    let end = if host.state == "connected" { now_ms() } else { host.last_seen_ms + 1 };
+    let mut first = |select: &str| source.sql.number(select, params![found.id]);
+    let first_report = first("SELECT time FROM reports WHERE host = $1 ORDER BY time LIMIT 1")?;
+    let first_hour = first("SELECT hour FROM rollups WHERE host = $1 ORDER BY hour LIMIT 1")? * HOUR;
+    let has_expired = first_hour > 0 && (first_report == 0 || first_hour + HOUR < first_report);
+    let start = end.saturating_sub(length.as_millis().try_into().unwrap_or(i64::MAX));
+    Ok(start.max(if has_expired { first_hour } else { first_report }).min(end - 1000)..end)
+}
+
+fn span_name(length: Duration) -> String {
+    humantime::format_duration(length).to_string()
+}
+
+fn standing(status: &HostStatus) -> String {
+    let peers =
+        if status.peers == 0 { "It has no peers".into() } else { format!("It has {} peers", status.peers) };
+    match status.smallest_drop.filter(|_| !status.learning) {
+        Some(drop) => format!("{peers}, and drops of {:.1}% can be seen on it.", 100.0 * drop),
+        None => format!("{peers}, and its baseline is still being learned."),
+    }
+}
+
+fn tiles(host: &v1::Host, roofline: Option<&Roofline>) -> Markup {
+    html! {
+        div.tiles {
+            @if let Some(all) = roofline.map(|roofline| &roofline.all_cores) {
+                @let about = if all.estimated { "~" } else { "" };
+                (tile("f64 peak", format!("{about}{}", Unit::FlopsPerSecond.format(all.peak)), ""))
+                (tile("DRAM read", format!("{about}{}", Unit::BytesPerSecond.format(all.bandwidth)), ""))
+                (tile("Ridge", format!("{about}{} flop/B", Unit::Ratio.format(all.ridge)), ""))
+            }
+            (tile("Last report", ago(host.last_seen_ms), ""))
+            (tile("Reports", host.reports, ""))
+            (tile("Lost reports", host.lost_reports, if host.lost_reports > 0 { "warning" } else { "" }))
+        }
+    }
+}
+
+/// Where the host has no all-core level, its estimated roof is scaled as its single cores compare.
+fn reference(
+    name: &'static str,
+    roofline: &Roofline,
+    own: &Levels,
+    other: impl Fn(usize) -> Option<f64>,
+) -> Option<Reference> {
+    let measured =
+        |metric| other(Column::position(metric, "host")?).filter(|_| !roofline.all_cores.estimated);
+    let ratio = |metric| {
+        Column::position(metric, "core").and_then(|column| Some(other(column)? / f64::from(own[column]?.now)))
+    };
+    let all = &roofline.all_cores;
+    Some(Reference {
+        name,
+        peak: measured(metric::PEAK)
+            .or_else(|| Some(all.peak * ratio(metric::PEAK)? * ratio(metric::CLOCK)?))?,
+        bandwidth: measured(metric::DRAM_READ).or_else(|| Some(all.bandwidth * ratio(metric::DRAM_READ)?))?,
+    })
+}
+
+fn rooflines(source: &mut Source<'_>, found: &Found, roofline: &Roofline) -> Result<Markup, Error> {
+    let mut references = Vec::new();
+    for class in query::classes(source.sql, &Filter::default())? {
+        let Some(member) = class.members.iter().find(|member| member.id == found.id) else { continue };
+        let own = &member.levels;
+        references.extend(reference("baseline", roofline, own, |column| Some(own[column]?.baseline.into())));
+        references.extend(
+            reference("class", roofline, own, |column| class.medians[column]).filter(|_| class.size > 1),
+        );
+    }
+    let kinds = roofline_charts(roofline).into_iter().skip(1);
+    let charts = [roofline_over(roofline, &references)].into_iter().chain(kinds);
+    Ok(html! { div.pair { @for chart in charts { section.roofline { (PreEscaped(svg(&[chart]))) } } } })
+}
+
+fn history(
+    source: &mut Source<'_>,
+    (found, name): (&Found, &str),
+    chosen: Option<&str>,
+    (length, span): (Duration, Range<i64>),
+    alerts: &[Alert],
+) -> Result<Markup, Error> {
+    let is_usual = |metric: &str| {
+        metric::SENTINELS.contains(&metric)
+            || [metric::LOAD_CPU, metric::TIME_LOST].contains(&metric)
+            || alerts.iter().any(|alert| alert.metrics.first().is_some_and(|worst| worst == metric))
+    };
+    let chosen = chosen.filter(|metric| !metric.is_empty());
+    let wants = |metric: &str| chosen.map_or_else(|| is_usual(metric), |chosen| chosen == metric);
+    let traces = timeline::traces(source.sql, source.listing, (found.id, None), span.clone(), |series| {
+        wants(&series.description.metric)
+    })?;
+    let changes = timeline::fact_changes(source.sql, found.id, &span)?;
+    let backdrop = Backdrop { span, changes: &changes, alerts: alerts.iter().collect() };
+    let metrics: std::collections::BTreeSet<&str> =
+        source.listing.all().map(|series| series.description.metric.as_str()).collect();
+    let tab = |span: &'static str| {
+        let address = url("host", &[("name", name), ("metric", chosen.unwrap_or_default()), ("span", span)]);
+        (span, address + "#history", humantime::parse_duration(span) == Ok(length))
+    };
+    Ok(html! {
+        section #history {
+            h2 {
+                "History" span.dim { "UTC. Triangles mark changed facts, and shading marks alerts." }
+                @if source.medium == Medium::Site {
+                    form.right action="./host#history" {
+                        input type="hidden" name="name" value=(name);
+                        input type="hidden" name="span" value=(span_name(length));
+                        select name="metric" aria-label="Metric" {
+                            option value="" { "Main metrics" }
+                            @for metric in metrics.into_iter().take(1000) { option selected[chosen == Some(metric)] { (metric) } }
+                        }
+                        button { "Show" }
+                    }
+                    (tabs(SPANS.map(tab)))
+                }
+            }
+            @if traces.is_empty() { p { "No values in this time." } }
+            div.charts { @for ((metric, place), samples) in &traces { (backdrop.chart(metric, place, samples)) } }
+            @if !changes.is_empty() {
+                table.list {
+                    tr { th { "Changed at" } th { "Fact" } th { "From" } th { "To" } }
+                    @for change in changes.iter().rev() {
+                        tr { td { (clock(from_millis(change.time))) } td { (change.key) } td.wrap { (change.from) } td.wrap { (change.to) } }
+                    }
+                }
+            }
+        }
+    })
+}
+
+/// The newest value at each place, coloured against the median of the places of its kind.
+fn places(title: &str, newest: &[Measurement], belongs: fn(&Measurement) -> bool, medium: Medium) -> Markup {
+    let (mut rows, mut columns) = (BTreeMap::<Place, BTreeMap<&str, &Measurement>>::new(), BTreeMap::new());
+    for m in newest.iter().filter(|m| belongs(m)) {
+        rows.entry(m.place).or_default().insert(&m.metric, m);
+        let order = COLUMNS.iter().position(|column| column.metric == m.metric);
+        columns
+            .entry((order, m.metric.as_str()))
+            .or_insert_with(BTreeMap::<u8, Vec<f64>>::new)
+            .entry(m.core_kind)
+            .or_default()
+            .push(m.value);
+    }
+    let median = |(kind, mut values): (u8, Vec<f64>)| Some((kind, stats::median(&mut values)?));
+    let medians: Vec<(&str, BTreeMap<u8, f64>)> = columns
+        .into_iter()
+        .map(|((_, metric), kinds)| (metric, kinds.into_iter().filter_map(median).collect()))
+        .collect();
+    html! {
+        @if !rows.is_empty() {
+            section { details open[rows.len() <= CORES_UNFOLDED || medium == Medium::File] {
+                summary { (title) span.dim { (rows.len()) ", each with its newest value, coloured against their median" } }
+                div.scroll { table.map {
+                    thead { tr { th {} @for (metric, _) in &medians { th { (metric) } } } }
+                    @for (place, values) in &rows {
+                        tr {
+                            td.name { (place.to_string()) }
+                            @for (metric, medians) in &medians {
+                                @let m = values.get(metric);
+                                @let gain = m.and_then(|m| Some(metric::gain(metric, m.value, *medians.get(&m.core_kind)?)));
+                                (heat::cell(gain, &m.map_or("–".into(), |m| m.unit.format(m.value)), &gain.map(percent).unwrap_or_default()))
+                            }
+                        }
+                    }
+                } }
+            } }
+        }
+    }
+}
