@@ -48,7 +48,14 @@ pub async fn answer(shared: Arc<Shared>, mut routes: Router, mut request: Reques
                 role.name()
             )));
         }
-        Ok(routes.call(request).await.into_response())
+        let response = routes.call(request).await.into_response();
+        // gRPC answers every unknown path, and with HTTP's code for success.
+        let is_astray = !is_grpc && response.headers().contains_key("grpc-status");
+        Ok(if is_astray {
+            (StatusCode::NOT_FOUND, "There is no such page.\n").into_response()
+        } else {
+            response
+        })
     };
     let outcome = match is_daemons {
         true => tokio::time::timeout(UPLOAD_DEADLINE, answering)

@@ -61,7 +61,7 @@ fn plan(settings: &Settings, topology: Topology) -> (Schedule, Budget) {
 
 impl Sampler {
     pub fn new(settings: Settings) -> Result<Self, TopologyError> {
-        let root = Tree::live();
+        let root = Tree::mounted(&settings.host_root);
         let topology = roofwatch_host::topology(&root)?;
         let (interval, needed) = (settings.interval, needed_percent(settings.interval));
         tracing::info!(

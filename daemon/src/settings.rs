@@ -38,6 +38,8 @@ pub struct Settings {
     pub ca_file: Option<PathBuf>,
     pub spool_size: Option<ByteSize>,
     pub record: Option<PathBuf>,
+    /// Where the host's `proc/` and `sys/` are.
+    pub host_root: PathBuf,
     /// Where `roofwatch check` finds the verdict, if not in the data folder.
     pub verdict_file: Option<PathBuf>,
     /// The address at which to serve `/metrics`.
@@ -75,6 +77,7 @@ impl Default for Settings {
             ca_file: None,
             spool_size: None,
             record: None,
+            host_root: "/".into(),
             verdict_file: None,
             metrics: None,
         }
@@ -124,6 +127,7 @@ impl Settings {
         let from_file = self.join_token_file.as_deref().map(read_small).transpose()?;
         config.join_token = from_file.or(join_token).map(|token| token.trim().to_owned());
         config.ca_file.clone_from(&self.ca_file);
+        config.root.clone_from(&self.host_root);
         let verdict_file = self.verdict_file.clone().unwrap_or(self.data.join(crate::verdict::FILE));
         config.verdict = Some((verdict_file, self.interval));
         config.spool_bytes = self.spool_size.map_or(config.spool_bytes, |size| size.as_u64());

@@ -41,6 +41,9 @@ pub struct Args {
     /// Trust this certificate authority, as PEM
     #[arg(long, value_name = "FILE")]
     ca_file: Option<PathBuf>,
+    /// In a container: the folder below which the host's /proc and /sys are mounted
+    #[arg(long, value_name = "DIR")]
+    host_root: Option<PathBuf>,
     /// Serve /metrics at this address, such as 127.0.0.1:7421; it needs no token
     #[arg(long, value_name = "ADDR")]
     metrics: Option<SocketAddr>,
@@ -114,6 +117,7 @@ pub fn run(args: Args) -> Result<()> {
         join_token_file: args.join_token_file.or(file.join_token_file),
         ca_file: args.ca_file.or(file.ca_file),
         record: args.record.or(file.record),
+        host_root: args.host_root.unwrap_or(file.host_root),
         metrics: args.metrics.or(file.metrics),
         verdict_file: args.verdict_file.or(file.verdict_file),
         ..file

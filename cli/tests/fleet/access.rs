@@ -145,7 +145,10 @@ fn a_foreign_page_cannot_reach_a_collector_on_loopback() {
     };
     let (call, own) = ("POST /roofwatch.v1.Admin/Retire", "Host: localhost:7420\r\n");
     assert_eq!(status("GET /", "Host: localhost:7420"), "200");
-    assert_eq!(status(call, &format!("{own}Origin: http://localhost:7420")), "200");
+    assert_eq!(
+        status(call, &format!("{own}Origin: http://localhost:7420\r\nContent-Type: application/grpc")),
+        "200"
+    );
     assert_eq!(
         status("GET /", &format!("{own}Sec-Fetch-Site: cross-site\r\nSec-Fetch-Dest: document")),
         "200"

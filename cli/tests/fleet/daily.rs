@@ -126,7 +126,7 @@ fn the_verdict_follows_alerts_and_silences_and_outlasts_the_collector() {
     wait_for(2);
     let silence = collector.query(&["silence", "host=host", "--for", "1h"]);
     wait_for(0);
-    collector.query(&["silence", "--end", silence["id"].as_str().unwrap()]);
+    collector.query(&["silence", "--revoke", silence["id"].as_str().unwrap()]);
     wait_for(2);
     collector.process.kill();
     assert_eq!(check(&args), [2, 1]);
@@ -160,7 +160,7 @@ fn a_daemon_tells_systemd_serves_its_metrics_and_can_be_paused_from_afar() {
     assert_eq!(told, ["READY=1", "WATCHDOG=1", "WATCHDOG=1"]);
     drop(systemd);
 
-    let address = daemon.wait_for_log("serving metrics at http://").replace("/metrics");
+    let address = daemon.wait_for_log("serving metrics at http://").replace("/metrics", "");
     let wanted = [
         "roofwatch_value{at=\"core\",metric=\"clock.core\"}",
         "roofwatch_daemon_connected 1",

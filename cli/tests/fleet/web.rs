@@ -57,13 +57,14 @@ fn each_page_shows_the_fault(store: &Store) {
     assert_shows(&page("/host?name=web-17&span=1000y&metric=clock.core"), &["<figcaption>clock.core"]);
     assert_shows(
         &page(&format!("/alert?id={}", scene.alert)),
-        &["memory_channel", "Next step", "DIMM", "Before ", "−4"],
+        &["node1 down 48%", "Next step", "DIMM", "Before ", "−4"],
     );
     assert_shows(&page("/alerts"), &["Firing", "web-17"]);
     assert_shows(&page("/?page=18446744073709551615"), &["processor A"]);
     for (path, status) in [
         ("/host?name=web-71", 404),
         ("/alert?id=%00", 404),
+        ("/nothing", 404),
         ("/host?name=db-1&span=x", 400),
         ("/?q=a%3D%3Db", 400),
     ] {
@@ -164,7 +165,7 @@ fn in_a_browser_each_page_draws_in_light_and_dark() {
     let scene = Scene::play(&collector, "web-17", "r9");
     let alert = format!("alert?id={}", scene.alert);
     for (name, path, height) in
-        [("fleet", "", 1100), ("host", "host?name=web-17", 2500), ("alert", &alert, 1100)]
+        [("fleet", "", 1070), ("host", "host?name=web-17", 2100), ("alert", &alert, 900)]
     {
         let pictures = [false, true]
             .map(|is_dark| browser.picture(name, is_dark, height, &format!("{}/{path}", collector.url)));

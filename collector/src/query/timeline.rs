@@ -118,8 +118,8 @@ pub fn fact_changes(sql: &mut dyn Sql, host: i64, span: &Range<i64>) -> Result<V
             let keys: std::collections::BTreeSet<&String> =
                 before.facts.keys().chain(after.facts.keys()).collect();
             for key in keys.into_iter().filter(|&key| before.facts.get(key) != after.facts.get(key)) {
-                let [from, to] =
-                    [&before, &after].map(|side| side.facts.get(key).map_or("none".into(), String::clone));
+                let [from, to] = [&before, &after]
+                    .map(|side| roofwatch_detect::fact_value(key, &side.facts.get(key).cloned()));
                 changes.push(FactChange { time, key: key.clone(), from, to });
             }
         }

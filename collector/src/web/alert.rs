@@ -124,7 +124,7 @@ fn member_table(medium: Medium, members: &[&Member]) -> Markup {
             @for member in members.iter().take(MOST_LISTED) {
                 tr {
                     td { (medium.host(&member.host)) } td { (member.metric.as_deref().unwrap_or("–")) } td { (member.at) }
-                    td { (member.drop.map_or("–".into(), |drop| percent(-drop))) } td.dim { (clock(member.onset)) }
+                    td { (member.drop.filter(|_| member.metric.is_some()).map_or("–".into(), |drop| percent(-drop))) } td.dim { (clock(member.onset)) }
                     td { @if member.recovered { span.badge.good { "ended" } } }
                 }
             }
@@ -155,7 +155,8 @@ fn before_and_after(
         series.description.metric == *name && series.description.scope == scope
     };
     let traces = timeline::traces(source.sql, source.listing, (host.id, cpu), span.clone(), wants)?;
-    let Some((_, samples)) = traces.iter().find(|((_, at), _)| scope != "node" || *at == member.at) else {
+    let Some(((_, at), samples)) = traces.iter().find(|((_, at), _)| scope != "node" || *at == member.at)
+    else {
         return Ok(None);
     };
     let median = |during: std::ops::Range<i64>| {
@@ -170,8 +171,9 @@ fn before_and_after(
     let backdrop = Backdrop { span, changes: &changes, alerts: vec![alert] };
     Ok(Some(html! {
         div {
-            (backdrop.chart(name, &format!("{}, {}", member.host, member.at), samples))
+            (backdrop.chart(name, at, samples))
             p.sides {
+                (source.medium.host(&member.host)) ", " (member.at) ". "
                 span.dim { "Before " } strong { (text(before)) } span.dim { " after " } strong { (text(after)) }
                 @if let Some((before, after)) = before.zip(after) { " " span.badge { (percent(metric::gain(name, after, before))) " speed" } }
             }

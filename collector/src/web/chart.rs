@@ -3,13 +3,16 @@
 use std::ops::Range;
 
 use maud::{Markup, html};
-use roofwatch_model::{Unit, alert::Alert};
+use roofwatch_model::{
+    Place, Unit,
+    alert::{Alert, Member},
+};
 use roofwatch_proto::from_millis;
 
 use super::page::clock;
 use crate::query::timeline::{FactChange, Sample};
 
-const LEFT: f64 = 84.0;
+const LEFT: f64 = 104.0;
 const RIGHT: f64 = 592.0;
 const TOP: f64 = 12.0;
 const BOTTOM: f64 = 160.0;
@@ -46,9 +49,16 @@ impl Backdrop<'_> {
         times.map(move |time| (self.x(time), from_millis(time).strftime(format).to_string()))
     }
 
-    fn marks(&self, metric: &str) -> Markup {
-        let concerns =
-            |alert: &&&Alert| alert.metrics.is_empty() || alert.metrics.iter().any(|name| name == metric);
+    fn marks(&self, metric: &str, place: &str) -> Markup {
+        let concerns = |alert: &&&Alert| {
+            let is_here = |at: &str| match at.parse() {
+                Ok(Place::Host) => place == "all cores",
+                Ok(Place::Node(_)) => place == at,
+                _ => place.starts_with("one core"),
+            };
+            let shows = |member: &Member| member.metric.as_deref() == Some(metric) && is_here(&member.at);
+            alert.metrics.is_empty() || alert.members.iter().any(shows)
+        };
         html! {
             @for alert in self.alerts.iter().filter(concerns) {
                 @let from = self.x(alert.onset.as_millisecond());
@@ -98,7 +108,7 @@ impl Backdrop<'_> {
                         path.rule d=(format!("M{x} {TOP}V{BOTTOM}")) {}
                         text x=(x) y=(BOTTOM + 17.0) text-anchor="middle" { (name) }
                     }
-                    (self.marks(metric))
+                    (self.marks(metric, place))
                     @for run in samples.chunk_by(|a, b| ((b.time.start - a.time.start) as f64) <= longest_gap) {
                         @let edge = run.iter().map(|s| at(s, s.max)).chain(run.iter().rev().map(|s| at(s, s.min)));
                         polygon.spread points=(edge.collect::<Vec<_>>().join(" ")) {}

@@ -37,6 +37,7 @@ pub use orders::OrderError;
 pub use replay::{Row, SeriesTable};
 pub use settings::{Settings, SettingsError};
 pub use state::{Blob, Changes, StateError};
+pub use wording::fact_value;
 
 /// The store's number for a host. It outlives a change of name.
 pub type HostId = u64;

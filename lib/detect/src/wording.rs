@@ -79,12 +79,16 @@ fn ranked(incident: &Incident) -> Vec<&Entry> {
 
 type Sizes<'a> = Map<&'a roofwatch_model::Name, Option<f32>>;
 
-/// Each metric's median drop over the hosts and places, the worst first.
+/// Each metric's median drop over the hosts and places, the worst first. Where a node or core is named,
+/// the drop is theirs, and not the smaller one that they cause in the whole host.
 fn typical_sizes<'a>(symptoms: &[&'a Symptom]) -> Sizes<'a> {
     let mut sizes: Map<_, Vec<f64>> = Map::default();
+    let is_local = |symptom: &Symptom| symptom.place.is_some_and(|place| place != Place::Host);
+    let placed: BTreeSet<_> = symptoms.iter().filter(|s| is_local(s)).map(|s| &s.metric).collect();
     for symptom in symptoms {
         if let Some(metric) = &symptom.metric {
-            sizes.entry(metric).or_default().extend(symptom.size.map(f64::from));
+            let counts = is_local(symptom) || !placed.contains(&symptom.metric);
+            sizes.entry(metric).or_default().extend(symptom.size.filter(|_| counts).map(f64::from));
         }
     }
     let median = |mut sizes: Vec<f64>| stats::median(&mut sizes).map(|size| size as f32);

@@ -9,37 +9,51 @@ use std::{
 use roofwatch_model::CpuSet;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Tree(PathBuf);
+pub struct Tree {
+    path: PathBuf,
+    is_live: bool,
+}
+
+/// What describes this process and its limits, and so is never read from a mount of the host's.
+const OWN: [&str; 3] = ["proc/self/", "proc/mounts", "sys/fs/cgroup"];
 
 impl Tree {
     pub fn new(root: impl Into<PathBuf>) -> Self {
-        Self(root.into())
+        let path = root.into();
+        Self { is_live: path == Path::new("/"), path }
     }
 
     pub fn live() -> Self {
         Self::new("/")
     }
 
+    /// This machine from inside a container, which has its `proc/` and `sys/` mounted below `root`.
+    pub fn mounted(root: impl Into<PathBuf>) -> Self {
+        Self { path: root.into(), is_live: true }
+    }
+
     /// Whether this is the machine that the process runs on, so that system calls describe it too.
     pub(crate) fn is_live(&self) -> bool {
-        self.0 == Path::new("/")
+        self.is_live
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
     }
 
     pub fn at(&self, relative: &str) -> Self {
-        Self(self.0.join(relative.trim_start_matches('/')))
+        let relative = relative.trim_start_matches('/');
+        let is_own = self.is_live && OWN.iter().any(|own| relative.starts_with(own));
+        Self { path: if is_own { Path::new("/") } else { &self.path }.join(relative), is_live: false }
     }
 
     pub fn has(&self, file: &str) -> bool {
-        self.at(file).0.exists()
+        self.at(file).path.exists()
     }
 
     /// A file's content without the blanks around it. Kernels differ in which files they have.
     pub fn text(&self, file: &str) -> Option<String> {
-        let bytes = fs::read(self.at(file).0).ok()?;
+        let bytes = fs::read(self.at(file).path).ok()?;
         Some(
             String::from_utf8_lossy(&bytes).trim_matches(|c: char| c.is_whitespace() || c == '\0').to_owned(),
         )
@@ -63,7 +77,7 @@ impl Tree {
 
     /// The entries of this folder, sorted by name.
     pub(crate) fn entries(&self) -> Vec<(String, Self)> {
-        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
         let mut named: Vec<_> = entries
             .map(|entry| (entry.file_name().to_string_lossy().into_owned(), Self(entry.path())))
             .collect();
@@ -120,6 +134,14 @@ mod tests {
         let text = "model name\t: EPYC\nmodel\t\t: 2\npgfault_x 1\npgfault 7\nMemTotal:   12 kB";
         assert_eq!((field(text, "model"), field(text, "model name")), (Some("2"), Some("EPYC")));
         assert_eq!((number(text, "pgfault"), number(text, "MemTotal")), (Some(7), Some(12)));
+    }
+
+    #[test]
+    fn a_mount_of_the_host_never_stands_in_for_this_process_or_its_limits() {
+        let host = Tree::mounted("/host");
+        assert_eq!(host.at("proc/stat").path(), Path::new("/host/proc/stat"));
+        assert_eq!(host.at("/sys/fs/cgroup").at("memory.max").path(), Path::new("/sys/fs/cgroup/memory.max"));
+        assert_eq!(Tree::new("/copy").at("proc/self/status").path(), Path::new("/copy/proc/self/status"));
     }
 
     #[test]

@@ -27,8 +27,8 @@ pub struct Line {
     /// A lesser line, drawn dashed.
     pub is_ceiling: bool,
     pub is_slope: bool,
-    /// Another roof to compare with, drawn broad and pale in this colour.
-    pub wash: Option<&'static str>,
+    /// Another roof to compare with, drawn pale in this colour and width.
+    pub wash: Option<(&'static str, f64)>,
 }
 
 #[derive(Debug, Clone)]

@@ -33,7 +33,8 @@ pub struct Reference {
     pub bandwidth: f64,
 }
 
-const WASHES: [&str; 2] = ["#d9a400", "#00a3b4"];
+/// The second is narrower, so that both show where they coincide.
+const WASHES: [(&str, f64); 2] = [("#d9a400", 13.0), ("#b455e0", 6.0)];
 
 fn chart(title: String, roofs: &Roofs, references: &[Reference]) -> Figure {
     let slopes: Vec<_> = SLOPES

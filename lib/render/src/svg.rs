@@ -65,10 +65,10 @@ fn draw(chart: &Chart) -> String {
     let mut colours = COLOURS.iter().cycle();
     for line in &chart.lines {
         let points: Vec<Point> = line.points.iter().map(place).collect();
-        if let Some(wash) = line.wash {
+        if let Some((wash, width)) = line.wash {
             body += &polyline(
                 &points,
-                &format!(r#"stroke="{wash}" stroke-width="9" stroke-linejoin="round" opacity="0.35""#),
+                &format!(r#"stroke="{wash}" stroke-width="{width}" stroke-linejoin="round" opacity="0.45""#),
             );
             continue;
         }
@@ -88,7 +88,7 @@ fn draw(chart: &Chart) -> String {
     }
     for (line, depth) in chart.end_labels(|value| down(y.position(value)), 15.0) {
         let plain = if line.is_ceiling { r#"class="faint""# } else { "" };
-        let look = line.wash.map_or(plain.into(), |wash| format!(r#"style="fill:{wash}""#));
+        let look = line.wash.map_or(plain.into(), |(wash, _)| format!(r#"style="fill:{wash}""#));
         body += &text((RIGHT + 8.0, depth + 4.0), &look, &line.label);
     }
     for (point, name) in &chart.marks {

@@ -1,0 +1,37 @@
+# Built from deploy/container/Containerfile, and pushed where the cluster can pull it.
+image:
+  repository: roofwatch
+  tag: ""
+imagePullSecrets: []
+
+daemon:
+  enabled: true
+  # Collectors outside this release. Without any, the release's own is used.
+  collectors: []
+  # A secret whose key `token` holds the join token; by default RELEASE-join. Give joinToken to have it made.
+  joinTokenSecret: ""
+  joinToken: ""
+  # Host labels, such as `pool: batch`. Add `ephemeral: "true"` for nodes that an autoscaler removes.
+  labels: {}
+  # A port for the daemon's own /metrics, which takes no token; 0 for none.
+  metricsPort: 0
+  extraArgs: []
+  # Never set a CPU limit: the probes would measure it.
+  resources:
+    requests: { cpu: 10m, memory: 128Mi }
+  nodeSelector: {}
+  tolerations:
+    - operator: Exists
+
+collector:
+  enabled: true
+  # More than one needs PostgreSQL.
+  replicas: 1
+  # A secret with variables such as ROOFWATCH_STORE and PGPASSWORD.
+  envSecret: ""
+  extraArgs: []
+  serviceType: ClusterIP
+  storage: 20Gi
+  storageClass: ""
+  resources:
+    requests: { cpu: 100m, memory: 256Mi }

@@ -1,0 +1,35 @@
+# Collectors that share a store give the same figures, so each rule takes the greatest.
+groups:
+  - name: roofwatch-health
+    rules:
+      - alert: RoofwatchDown
+        expr: absent(roofwatch_detection_running == 1)
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: No roofwatch collector is running detection, so no slowdown will be reported
+      - alert: RoofwatchLagging
+        expr: max(roofwatch_detection_lag_seconds) > 300
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Detection is {{ $value | humanizeDuration }} behind the reports
+      - alert: RoofwatchLosingReports
+        expr: max(increase(roofwatch_lost_reports_total[1h])) > 0.01 * max(increase(roofwatch_reports_total[1h]))
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Over 1% of reports are lost; `roofwatch hosts --sort lost` shows whose
+      - alert: RoofwatchCannotNotify
+        expr: max(roofwatch_outbox_age_seconds) > 900
+        labels: { severity: critical }
+        annotations:
+          summary: A notification has waited {{ $value | humanizeDuration }} for its receiver
+
+  # Leave this group out if the collector itself posts to Alertmanager, or each alert comes twice.
+  - name: roofwatch-alerts
+    rules:
+      - alert: RoofwatchFinding
+        expr: max by (id, kind, severity, cause, host) (roofwatch_alert_hosts)
+        annotations:
+          summary: "{{ $labels.cause }} on {{ $value }} host(s); see `roofwatch alerts {{ $labels.id }}`"
