@@ -79,7 +79,7 @@ impl Tree {
     pub(crate) fn entries(&self) -> Vec<(String, Self)> {
         let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
         let mut named: Vec<_> = entries
-            .map(|entry| (entry.file_name().to_string_lossy().into_owned(), Self(entry.path())))
+            .map(|entry| (entry.file_name().to_string_lossy().into_owned(), Self::new(entry.path())))
             .collect();
         named.sort_by(|a, b| a.0.cmp(&b.0));
         named
