@@ -169,7 +169,9 @@ impl Courier {
         }
     }
 
+    /// Delivers what waits now. Later reports must not keep the verdict and the collector's requests waiting.
     async fn drain(&mut self, link: &mut Link) -> Result<(), Status> {
+        let newest = self.keeper.newest();
         loop {
             let unreadable = |error| Status::internal(format!("cannot read the spool: {error}"));
             let upload = self.keeper.read(self.reports_per_upload).await.map_err(unreadable)?;
@@ -205,6 +207,9 @@ impl Courier {
             }
             self.backoff = Backoff::default();
             self.keeper.acknowledge(last).await;
+            if last >= newest {
+                return Ok(());
+            }
         }
     }
 }

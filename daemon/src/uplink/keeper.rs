@@ -64,6 +64,10 @@ impl Keeper {
         self.arrival.notify_one();
     }
 
+    pub fn newest(&self) -> u64 {
+        self.newest.load(Ordering::Relaxed)
+    }
+
     pub async fn arrival(&self) {
         self.arrival.notified().await;
     }
