@@ -197,22 +197,37 @@ fn on_postgres() {
     }
 }
 
-const QUERIES: [&str; 6] = [
+const QUERIES: [&str; 9] = [
     "hosts",
     "roofline HOST",
     "alerts",
     "history HOST flops.f64.peak --since 14d",
     "history HOST flops.f64.peak --since 14d --raw --json",
     "hosts --json",
+    "/",
+    "/host?name=HOST",
+    "/metrics",
 ];
+
+/// A query that starts with a slash is a page, which curl fetches.
+fn asking(collector: &Collector, query: &str) -> Command {
+    if !query.starts_with('/') {
+        return collector.command(&query.split(' ').collect::<Vec<_>>());
+    }
+    let mut curl = Command::new("curl");
+    curl.args(["--silent", "--show-error", "--fail", "--noproxy", "*", "--cacert"]);
+    curl.arg(collector.data().join("ca.pem")).arg(collector.url.clone() + query);
+    curl.args(["--oauth2-bearer", &collector.token("reader").unwrap()]);
+    curl
+}
 
 /// Each is a whole command: its start, TLS, the answer and the printing.
 fn time_queries(collector: &Collector, when: &str, queries: &[&str]) {
     for query in queries {
         let time = |number: u32| {
             let host = format!("load-{:05}", number * 5);
-            let mut command = collector.command(&[]);
-            command.args(query.replace("HOST", &host).split(' ')).stdout(Stdio::null());
+            let mut command = asking(collector, &query.replace("HOST", &host));
+            command.stdout(Stdio::null());
             let began = Instant::now();
             assert!(command.status().unwrap().success());
             began.elapsed().as_secs_f64() * 1000.0
