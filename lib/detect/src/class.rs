@@ -128,12 +128,15 @@ fn name(family: &str, equipment: Equipment) -> String {
 }
 
 /// The facts that more than half of these hosts have.
-pub fn typical_facts<'a>(hosts: impl Iterator<Item = &'a Facts>) -> Facts {
+pub fn typical_facts<'a, F>(hosts: impl Iterator<Item = F>) -> Facts
+where
+    F: IntoIterator<Item = (&'a String, &'a String)>,
+{
     let mut counts: BTreeMap<(&String, &String), usize> = BTreeMap::new();
     let mut total = 0;
     for facts in hosts.take(SAMPLE) {
         total += 1;
-        facts.iter().for_each(|fact| *counts.entry(fact).or_default() += 1);
+        facts.into_iter().for_each(|fact| *counts.entry(fact).or_default() += 1);
     }
     let common = counts.into_iter().filter(|&(_, count)| 2 * count > total);
     common.map(|((key, value), _)| (key.clone(), value.clone())).collect()

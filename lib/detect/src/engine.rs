@@ -83,6 +83,7 @@ impl Engine {
         let changes = host.describe(name, report);
         if let Some(changes) = &changes {
             self.classes.file(id, host, &self.settings);
+            self.share_facts(id);
             self.prime(id, changes);
         }
         let mut outcome = Outcome::default();
@@ -99,6 +100,14 @@ impl Engine {
         outcome.events.push(Event::Gone(Source::Silence));
         self.request(id, std::mem::take(&mut outcome.wanted));
         self.conclude(id, points.len(), &mut outcome);
+    }
+
+    fn share_facts(&mut self, id: HostId) {
+        let members = self.hosts[&id].class.into_iter().flat_map(|class| &self.classes.all[class].members);
+        let peer = members.copied().find(|&peer| peer != id);
+        if let Some(facts) = peer.map(|peer| self.hosts[&peer].facts.now.clone()) {
+            self.hosts[&id].facts.now.share_with(&facts);
+        }
     }
 
     fn points(&mut self, id: HostId, report: &Report) -> Vec<Point> {

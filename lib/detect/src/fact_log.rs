@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use roofwatch_model::{Facts, facts};
 use serde::{Deserialize, Serialize};
 
-use crate::scale::Moment;
+use crate::{scale::Moment, shared_facts::SharedFacts};
 
 /// A kernel upgrade changes about twenty facts at once.
 const MOST_CHANGES: usize = 64;
@@ -65,13 +65,14 @@ pub fn differences(old: &Facts, new: &Facts, time: Moment) -> Vec<Change> {
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct FactLog {
-    pub now: Facts,
+    pub now: SharedFacts,
     changes: VecDeque<Change>,
 }
 
 impl FactLog {
     pub fn update(&mut self, new: &Facts, time: Moment) -> Vec<Change> {
-        let changes = if self.now.is_empty() { Vec::new() } else { differences(&self.now, new, time) };
+        let changes =
+            if self.now.is_empty() { Vec::new() } else { differences(&self.now.to_map(), new, time) };
         for change in &changes {
             // A count that rises with every report would push everything else out.
             if facts::RUNNING_COUNTS.contains(&change.key.as_str()) {
@@ -80,7 +81,7 @@ impl FactLog {
             self.changes.push_back(change.clone());
         }
         self.changes.drain(..self.changes.len().saturating_sub(MOST_CHANGES));
-        self.now = new.clone();
+        self.now = new.clone().into();
         changes
     }
 

@@ -111,13 +111,13 @@ impl Engine {
         let Some(class) = host.class.and_then(|class| self.classes.all[class].judged_by) else {
             return Vec::new();
         };
-        let peers = self.classes.all[class].members.iter().map(|peer| &self.hosts[peer].facts.now);
+        let peers = self.classes.all[class].members.iter().map(|peer| self.hosts[peer].facts.now.iter());
         let mut typical = class::typical_facts(peers);
         // Sizes differ a little from host to host, so that no one value may have a majority.
         if let Some(memory) = self.classes.all[class].memory_bytes() {
             typical.entry(facts::MEMORY_TOTAL.to_owned()).or_insert(memory.to_string());
         }
-        let mut differences = fact_log::differences(&typical, &host.facts.now, host.time);
+        let mut differences = fact_log::differences(&typical, &host.facts.now.to_map(), host.time);
         let telling = |change: &Change| change.from.is_some() || change.key == facts::CPU_QUOTA;
         differences.retain(|change| telling(change) && !fact_log::is_incidental(&change.key));
         differences

@@ -26,6 +26,7 @@ mod rollout;
 mod scale;
 mod series;
 mod settings;
+mod shared_facts;
 mod state;
 mod streak;
 mod symptom;
@@ -44,3 +45,13 @@ pub type HostId = u64;
 
 /// Iterates in the order of insertion, so that the same reports give the same alerts.
 type Map<K, V> = indexmap::IndexMap<K, V, foldhash::fast::RandomState>;
+
+/// A key's position. Keys mostly come in the map's own order, so `next` is tried before the hash
+/// table, which in a large fleet is a cache miss.
+fn find_near<K: std::hash::Hash + Eq, V>(map: &Map<K, V>, next: &mut usize, key: &K) -> Option<usize> {
+    let guess = if *next < map.len() { *next } else { 0 };
+    let is_right = map.get_index(guess).is_some_and(|(there, _)| there == key);
+    let index = if is_right { guess } else { map.get_index_of(key)? };
+    *next = index + 1;
+    Some(index)
+}

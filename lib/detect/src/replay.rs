@@ -1,7 +1,7 @@
 //! Runs any table of series through the collector's detectors, in the order of time.
 
 use jiff::Timestamp;
-use roofwatch_model::{Name, Place, alert::Alert, facts};
+use roofwatch_model::{Facts, Name, Place, alert::Alert, facts};
 
 use crate::{
     Engine, HostId, Map, Settings,
@@ -36,8 +36,12 @@ pub struct SeriesTable {
     catalogue: Catalogue,
 }
 
-fn number(names: &mut Map<Name, ()>, name: &str) -> u32 {
-    names.get_index_of(name).unwrap_or_else(|| names.insert_full(name.into(), ()).0) as u32
+/// `last` is the number on the row before, which is often the same.
+fn number(names: &mut Map<Name, ()>, name: &str, last: Option<u32>) -> u32 {
+    let same = last.filter(|&last| names.get_index(last as usize).is_some_and(|(known, _)| known == name));
+    same.unwrap_or_else(|| {
+        names.get_index_of(name).unwrap_or_else(|| names.insert_full(name.into(), ()).0) as u32
+    })
 }
 
 /// Each name's place in the alphabet.
@@ -58,7 +62,9 @@ impl SeriesTable {
             return true;
         }
         let Some(speed) = of_stream.sense.log_speed(row.value) else { return false };
-        let (host, class) = (number(&mut self.hosts, row.host), number(&mut self.classes, row.class));
+        let last = self.values.last();
+        let host = number(&mut self.hosts, row.host, last.map(|last| last.host));
+        let class = number(&mut self.classes, row.class, last.map(|last| last.class));
         self.values.push(Value { time: scale::moment(row.time), host, class, stream, speed: speed as f32 });
         true
     }
@@ -78,9 +84,11 @@ impl SeriesTable {
         let stream_ranks = ranks(self.catalogue.streams().iter().map(|stream| &stream.metric));
         self.values.sort_unstable_by_key(|value| value.time);
         for ties in self.values.chunk_by_mut(|a, b| a.time == b.time) {
-            ties.sort_unstable_by_key(|v| {
-                (host_ranks[v.host as usize], stream_ranks[v.stream as usize], v.speed.to_bits())
-            });
+            // In two steps, since a file is often in order but for the metrics.
+            ties.sort_unstable_by_key(|v| host_ranks[v.host as usize]);
+            for report in ties.chunk_by_mut(|a, b| a.host == b.host) {
+                report.sort_unstable_by_key(|v| (stream_ranks[v.stream as usize], v.speed.to_bits()));
+            }
         }
         self.values.dedup_by_key(|v| (v.time, v.host, v.stream, v.speed.to_bits()));
         let mut engine = Engine::new(settings);
@@ -121,7 +129,7 @@ impl Engine {
         let host: &mut Host = self.hosts.entry(id).or_default();
         host.name = name;
         host.labels.insert("class".to_owned(), class.clone());
-        host.facts.now.insert(facts::CPU_MODEL.to_owned(), class);
+        host.facts.now = Facts::from([(facts::CPU_MODEL.to_owned(), class)]).into();
         self.classes.file(id, host, &self.settings);
     }
 

@@ -84,10 +84,12 @@ impl Engine {
 
     fn cohorts(&self, index: usize, with_levels: bool) -> Map<Key, Cohort> {
         let members = &self.classes.all[index].members;
-        let mut cohorts: Map<Key, Cohort> = Map::default();
+        let (mut cohorts, mut next) = (Map::<Key, Cohort>::default(), 0);
         for (id, host) in members.iter().map(|id| (*id, &self.hosts[id])) {
             for (key, track) in host.tracks.iter().filter(|(key, _)| key.band != CONTENDED) {
-                let (cohort, series) = (cohorts.entry(*key).or_default(), &track.series);
+                let index = crate::find_near(&cohorts, &mut next, key);
+                let index = index.unwrap_or_else(|| cohorts.insert_full(*key, Cohort::default()).0);
+                let (cohort, series) = (&mut cohorts[index], &track.series);
                 cohort.hosts += 1;
                 if with_levels && cohort.levels.len() < class::SAMPLE {
                     cohort.levels.push(series.baseline().into());
@@ -223,7 +225,7 @@ impl Engine {
         }
         let hosts = || affected.iter().map(|id| &self.hosts[id]);
         let mut common = class::typical_facts(hosts().map(|host| &host.labels));
-        common.extend(class::typical_facts(hosts().map(|host| &host.facts.now)));
+        common.extend(class::typical_facts(hosts().map(|host| host.facts.now.iter())));
         let score = |fact: &Fact| {
             let inside = hosts().filter(|host| has(host, fact)).count();
             let outside = self.holders(class, fact).count() - inside;

@@ -11,7 +11,7 @@ use roofwatch_model::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{Engine, HostId, Settings, catalogue::Catalogue, incident::Incident, wording};
+use crate::{Engine, HostId, Settings, catalogue::Catalogue, host::Host, incident::Incident, wording};
 
 /// The first byte of every blob. Raise it with any change to a stored type, and keep reading the old form.
 const FORMAT: u8 = 1;
@@ -77,7 +77,13 @@ impl Engine {
                 ("engine", _) => {
                     (engine.book.last_id, engine.standing, engine.buried) = decode(&key, &bytes)?
                 }
-                ("host", Some(id)) => _ = engine.hosts.insert(id, decode(&key, &bytes)?),
+                ("host", Some(id)) => {
+                    let mut host: Host = decode(&key, &bytes)?;
+                    if let Some((_, other)) = engine.hosts.last() {
+                        host.facts.now.share_with(&other.facts.now);
+                    }
+                    engine.hosts.insert(id, host);
+                }
                 ("alert", Some(id)) => _ = engine.book.open.insert(id, decode::<Incident>(&key, &bytes)?),
                 _ => return Err(StateError::Damaged(key)),
             }

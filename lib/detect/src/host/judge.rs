@@ -121,7 +121,7 @@ impl Host {
 
     fn open_case<'a>(&mut self, mut point: Point, context: &Context<'a>) -> Case<'a> {
         let stream = context.catalogue.get(point.key);
-        let own = self.tracks.get_index_of(&point.key);
+        let own = crate::find_near(&self.tracks, &mut self.next_track, &point.key);
         let stand_in = self.stand_in(point, stream, own);
         point.key = stand_in.unwrap_or(point.key);
         let index = own.filter(|_| stand_in.is_none()).unwrap_or_else(|| self.track_index(point.key));

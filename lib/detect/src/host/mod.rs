@@ -73,6 +73,9 @@ pub struct Host {
     pub heard: Heard,
     #[serde(skip)]
     pub unsaved: bool,
+    /// Where the track of its next value probably is, since reports keep their order.
+    #[serde(skip)]
+    next_track: usize,
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq)]
@@ -145,7 +148,7 @@ impl Host {
 
     /// Takes over a report's name, labels and facts. Returns the changed facts, if anything is new.
     pub fn describe(&mut self, name: &str, report: &Report) -> Option<Vec<Change>> {
-        let same_facts = report.facts.is_empty() || self.facts.now == report.facts;
+        let same_facts = report.facts.is_empty() || self.facts.now.iter().eq(&report.facts);
         if same_facts && self.name == name && self.labels == report.labels && self.class.is_some() {
             return None;
         }
@@ -189,7 +192,8 @@ impl Host {
         let flooded = self.last_interrupts > (3.0 * self.usual_interrupts).max(1000.0);
         Setting {
             guest: self.guest,
-            numa: self.facts.now.keys().filter(|key| key.starts_with(facts::NODE_MEMORY_PREFIX)).count() > 1,
+            numa: self.facts.now.iter().filter(|(key, _)| key.starts_with(facts::NODE_MEMORY_PREFIX)).count()
+                > 1,
             interrupts: flooded.then_some((self.usual_interrupts, self.last_interrupts)),
         }
     }

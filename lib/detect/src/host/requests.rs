@@ -48,8 +48,9 @@ impl Host {
         let Scope::Cores(kind) = key.scope else { return key.scope.place().unwrap_or(Place::Host) };
         let last = u32::from(self.tracks[index].last_cpu);
         let of_kind = roofwatch_model::facts::CPU_KIND_PREFIX.to_owned() + &kind.to_string();
-        let of_kind: Option<Vec<u32>> =
-            roofwatch_model::facts::cpus(&self.facts.now, &of_kind).map(|cpus| cpus.iter().collect());
+        let of_kind =
+            self.facts.now.get(&of_kind).and_then(|list| list.parse::<roofwatch_model::CpuSet>().ok());
+        let of_kind: Option<Vec<u32>> = of_kind.map(|cpus| cpus.iter().collect());
         let cpus = of_kind.as_ref().unwrap_or(&self.cpus);
         let next = cpus.get(cpus.partition_point(|&cpu| cpu <= last)).or(cpus.first());
         Place::Core(next.copied().unwrap_or(last))
