@@ -76,7 +76,10 @@ impl Janitor {
         }
         if done.is_none() {
             sql.execute("DELETE FROM alerts WHERE resolved > 0 AND resolved < $1", params![hourly * HOUR])?;
-            sql.execute("DELETE FROM outbox WHERE made < $1", params![now_ms() - OUTBOX_MS])?;
+            let stale = sql.execute("DELETE FROM outbox WHERE made < $1", params![now_ms() - OUTBOX_MS])?;
+            if stale > 0 {
+                tracing::error!("giving up on {stale} notifications that no receiver took in seven days");
+            }
             sql.execute(
                 "DELETE FROM orders WHERE made < $1 AND length(answer) > 0",
                 params![now_ms() - REQUEST_MS],

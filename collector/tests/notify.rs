@@ -107,6 +107,7 @@ impl Receiver {
             match status {
                 HANG => std::future::pending().await,
                 429 => (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "1")]).into_response(),
+                405 => (StatusCode::METHOD_NOT_ALLOWED, "Cannot POST &#x2F;secret").into_response(),
                 status => {
                     (StatusCode::from_u16(status).unwrap(), [("location", "/elsewhere")]).into_response()
                 }
@@ -179,6 +180,12 @@ async fn the_heartbeat_repeats_and_a_test_tells_what_failed() {
     assert_eq!(errors, [Some("it answered 404 Not Found".to_owned()), None]);
     Store::start(&receivers, &[]);
     switch.wait_for(3).await;
+}
+
+#[tokio::test]
+async fn an_error_page_does_not_give_the_address_away() {
+    let error = webhooks(&[&Receiver::start(&[405]).await]).test().await.remove(0).error;
+    assert_eq!(error.unwrap(), "it answered 405 Method Not Allowed Cannot POST &#x2F;…");
 }
 
 #[tokio::test]

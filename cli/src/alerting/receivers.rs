@@ -11,10 +11,22 @@ use crate::output::Format;
 #[command(next_help_heading = "Notifications")]
 pub struct ReceiverArgs {
     /// Post each notification here as JSON, in a form that Slack accepts too; may be repeated
-    #[arg(long, value_name = "URL", env = "ROOFWATCH_WEBHOOK", hide_env_values = true)]
+    #[arg(
+        long,
+        value_name = "URL",
+        env = "ROOFWATCH_WEBHOOK",
+        value_delimiter = ' ',
+        hide_env_values = true
+    )]
     webhook: Vec<String>,
     /// An Alertmanager, such as http://alerts:9093; repeat it for each instance of a cluster
-    #[arg(long, value_name = "URL", env = "ROOFWATCH_ALERTMANAGER", hide_env_values = true)]
+    #[arg(
+        long,
+        value_name = "URL",
+        env = "ROOFWATCH_ALERTMANAGER",
+        value_delimiter = ' ',
+        hide_env_values = true
+    )]
     alertmanager: Vec<String>,
     /// Fetch this every minute, for a dead man's switch that notices when the collector stops
     #[arg(long, value_name = "URL", env = "ROOFWATCH_HEARTBEAT", hide_env_values = true)]

@@ -40,6 +40,8 @@ pub struct Endpoint {
 
 /// Enough of an error page to hold its reason.
 const SHOWN_OF_ANSWER: usize = 120;
+/// The groups of a UUID are this short.
+const SHORTEST_SECRET: usize = 4;
 
 impl Endpoint {
     pub fn new(kind: Kind, url: &str) -> Result<Self, BadReceiver> {
@@ -73,7 +75,7 @@ impl Endpoint {
             .map_or_else(|| self.client.get(url.clone()), |body| self.client.post(url.clone()).json(body));
         match request.timeout(timeout).send().await {
             Ok(response) if response.status().is_success() => Ok(()),
-            Ok(response) => Err(refusal(response).await),
+            Ok(response) => Err(refusal(response, &self.url).await),
             Err(error) => {
                 let message = match error.is_timeout() {
                     true => format!("no answer within {timeout:?}"),
@@ -85,17 +87,29 @@ impl Endpoint {
     }
 }
 
-async fn refusal(mut response: Response) -> Failure {
+async fn refusal(mut response: Response, url: &Url) -> Failure {
     let status = response.status();
     let retry_after =
         response.headers().get(header::RETRY_AFTER).and_then(|value| pause(value.to_str().ok()?));
     let start = response.chunk().await.ok().flatten().unwrap_or_default();
-    let reason: String =
-        String::from_utf8_lossy(&start).chars().filter(|c| !c.is_control()).take(SHOWN_OF_ANSWER).collect();
+    let reason = without_secrets(&String::from_utf8_lossy(&start), url);
+    let reason: String = reason.chars().filter(|c| !c.is_control()).take(SHOWN_OF_ANSWER).collect();
     let about_the_message =
         [StatusCode::BAD_REQUEST, StatusCode::PAYLOAD_TOO_LARGE, StatusCode::UNPROCESSABLE_ENTITY];
     let message = format!("it answered {status} {reason}").trim_end().to_owned();
     Failure { message, retry_after, hopeless: about_the_message.contains(&status) }
+}
+
+/// An error page often quotes the address, escaped in any way, so each word of that is struck out.
+fn without_secrets(page: &str, url: &Url) -> String {
+    let parts = [url.username(), url.password().unwrap_or(""), url.path(), url.query().unwrap_or("")];
+    let words = parts.iter().flat_map(|part| part.split('%').zip(0..));
+    let unescaped = words.map(|(text, index)| if index == 0 { text } else { text.get(2..).unwrap_or("") });
+    let mut words: Vec<&str> =
+        unescaped.flat_map(|text| text.split(|c: char| !c.is_alphanumeric())).collect();
+    words.retain(|word| word.len() >= SHORTEST_SECRET);
+    words.sort_by_key(|word| std::cmp::Reverse(word.len()));
+    words.iter().fold(page.to_owned(), |page, word| page.replace(word, "…"))
 }
 
 /// `Retry-After` holds seconds or a date.
