@@ -11,7 +11,7 @@ use crate::{fleet::CollectorArgs, output::Format};
 #[derive(clap::Args)]
 pub struct Selection {
     /// An alert's id, a host's name, or KEY=PATTERN with the key alert, host, metric, kind, cause,
-    /// a label or a fact. All terms must hold
+    /// a label or a fact. All terms must hold; of several hosts or alerts, any
     #[arg(value_name = "TERM", required_unless_present_any = ["list", "revoke"])]
     terms: Vec<String>,
     /// Show the silences and the acceptances that stand

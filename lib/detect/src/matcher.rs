@@ -1,4 +1,4 @@
-//! Terms such as `host=web-*` or `kernel.release!=6.8.*`, all of which must hold.
+//! Terms such as `host=web-*` or `kernel.release!=6.8.*`, all of which must hold, but for lists of names.
 
 use wildmatch::WildMatch;
 
@@ -38,7 +38,11 @@ impl Matcher {
 
     /// A key that `value_of` does not know has the empty value.
     pub fn matches<'a>(&self, value_of: impl Fn(&str) -> Option<&'a str>) -> bool {
-        self.0.iter().all(|term| term.pattern.matches(value_of(&term.key).unwrap_or("")) == term.wanted)
+        let holds = |term: &Term| term.pattern.matches(value_of(&term.key).unwrap_or("")) == term.wanted;
+        let another_holds = |term: &Term| {
+            self.0.iter().any(|other| other.is_choice() && other.key == term.key && holds(other))
+        };
+        self.0.iter().all(|term| holds(term) || term.is_choice() && another_holds(term))
     }
 
     /// Whether the terms about `key`, if there are any, hold for `value`.
@@ -52,6 +56,11 @@ impl Matcher {
 }
 
 impl Term {
+    /// Whoever names two hosts or alerts means either, as nothing is both.
+    fn is_choice(&self) -> bool {
+        self.wanted && ["host", "alert"].contains(&self.key.as_str())
+    }
+
     fn parse(text: &str) -> Result<Self, BadMatcher> {
         let bad = || BadMatcher::Term(text.to_owned());
         let (key, pattern) = text.split_once('=').ok_or_else(bad)?;
@@ -78,6 +87,13 @@ mod tests {
         assert!(matcher.matches(host("web-1", None)));
         assert!(!matcher.matches(host("web-1", Some("r1"))));
         assert!(!matcher.matches(host("db-1", Some("r2"))));
+    }
+
+    #[test]
+    fn of_several_hosts_any_will_do() {
+        let matcher = Matcher::parse(&["host=web-*", "host=db-1", "host!=web-2"]).unwrap();
+        let matched = ["web-1", "db-1", "web-2", "db-2"].map(|name| matcher.matches(|_| Some(name)));
+        assert_eq!(matched, [true, true, false, false]);
     }
 
     #[test]
