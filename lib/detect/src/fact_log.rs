@@ -29,10 +29,12 @@ impl Change {
 
     /// Whether it is a matter of set-up, which an operator could roll out to many hosts.
     pub fn is_setup(&self) -> bool {
+        !self.is_hardware() && !is_incidental(&self.key)
+    }
+
+    pub fn is_hardware(&self) -> bool {
         let key = self.key.as_str();
-        let hardware =
-            is_memory_size(key) || [facts::DIMMS, facts::DIMM_COUNT, facts::ECC_DIMMS].contains(&key);
-        !hardware && !is_incidental(key)
+        is_memory_size(key) || [facts::DIMMS, facts::DIMM_COUNT, facts::ECC_DIMMS].contains(&key)
     }
 }
 

@@ -81,8 +81,14 @@ impl Engine {
         let by_errors =
             cause::explain_symptom(symptom, &changes).is_some_and(|(cause, _)| cause == CauseName::Ecc);
         let found = host.symptoms.get(&Source::CorrectedErrors).copied().filter(|_| by_errors);
-        let found = found.or_else(|| self.rollout_of(host, symptom, &changes));
-        let found = found.or_else(|| self.own_incident(id, symptom, &fact));
+        // A DIMM often fails at a reboot, and must not hide in the rollout that the reboot was for.
+        let broken = blamed.as_ref().filter(|change| change.is_hardware());
+        let may_join = |number: &IncidentId| {
+            let rollout = self.book.open.get(number).filter(|open| open.kind == AlertKind::Rollout);
+            rollout.zip(broken).is_none_or(|(rollout, own)| rollout.changes.iter().any(|c| c.key == own.key))
+        };
+        let found = found.or_else(|| self.rollout_of(host, symptom, &changes).filter(may_join));
+        let found = found.or_else(|| self.own_incidents(id, symptom, &fact).find(may_join));
         let found = found.or_else(|| self.shared_incident(symptom, &fact));
         let gathering = if self.hosts.len() >= LEAST_ROLLOUT { 3 * host.interval / 2 } else { 0 };
         let setting = host.setting();
@@ -149,9 +155,15 @@ impl Engine {
         })
     }
 
-    fn own_incident(&self, id: HostId, symptom: &Symptom, fact: &Option<Fact>) -> Option<IncidentId> {
+    /// The host's incidents that a symptom fits, the newest first.
+    fn own_incidents(
+        &self,
+        id: HostId,
+        symptom: &Symptom,
+        fact: &Option<Fact>,
+    ) -> impl Iterator<Item = IncidentId> {
         let kind = symptom.source.kind();
-        let fits = |incident: &Incident| {
+        let fits = move |incident: &Incident| {
             let relapse = incident.entries.contains_key(&(id, symptom.source.clone()));
             let together = incident.began_with(symptom.before, symptom.onset, SAME_ONSET);
             match (kind, incident.kind) {
@@ -173,7 +185,7 @@ impl Engine {
             .iter()
             .rev()
             .copied()
-            .find(|number| self.book.open.get(number).is_some_and(fits))
+            .filter(move |number| self.book.open.get(number).is_some_and(fits))
     }
 
     /// Hosts that fall silent together, or trail their peers for the same reason, share an alert.

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     BadMatcher, Engine, HostId, Matcher,
     book::Ending,
+    cause,
     fact_log::Change,
     host::Host,
     incident::{self, Entry, Incident, IncidentId},
@@ -69,6 +70,18 @@ impl Standing {
         (self.unsaved, self.applied) = (true, false);
         if silences + acceptances == 0 { Err(OrderError::UnknownId(id.to_owned())) } else { Ok(()) }
     }
+}
+
+fn names_any(matcher: &Matcher, changes: &[Change]) -> bool {
+    matcher.keys().any(|key| changes.iter().any(|change| change.key == key))
+}
+
+/// Whether lost memory or CPUs explain a symptom, and the matcher does not speak of that loss.
+fn has_other_cause(matcher: &Matcher, symptom: &Symptom, changes: &[Change]) -> bool {
+    cause::explain_symptom(symptom, changes).is_some_and(|(cause, _)| {
+        let of_cause: Vec<Change> = changes.iter().filter(|c| cause::tells_of(cause, c)).cloned().collect();
+        matches!(cause, CauseName::MemoryChannel | CauseName::CpusLost) && !names_any(matcher, &of_cause)
+    })
 }
 
 impl Engine {
@@ -148,6 +161,14 @@ impl Engine {
         found.retain(|(.., symptom)| {
             !stands || matches!(symptom.source.kind(), AlertKind::OwnPast | AlertKind::Peer)
         });
+        // Nor a host with that kernel that is slow for a reason of its own.
+        let came_with_it = |incident: &IncidentId| names_any(&matcher, &self.book.open[incident].changes);
+        if stands && found.iter().any(|(incident, ..)| came_with_it(incident)) {
+            found.retain(|(incident, _, symptom)| {
+                came_with_it(incident)
+                    && !has_other_cause(&matcher, symptom, &self.book.open[incident].changes)
+            });
+        }
         if found.is_empty() && !stands {
             return Err(OrderError::NothingMatches(terms.join(" ")));
         }
@@ -194,13 +215,18 @@ impl Engine {
             |key: &str| changes.iter().find(|c| c.key == key).map_or(now(key), |c| c.from.as_deref());
         self.standing.acceptances.iter().any(|acceptance| {
             let Ok(matcher) = Matcher::parse(&acceptance.matcher) else { return false };
-            let accepted =
-                acceptance.drops.iter().find(|(metric, _)| Some(metric) == symptom.metric.as_ref());
-            let within = accepted.map(|(_, drop)| symptom.size <= Some(1.25 * scale::distance(*drop) + 0.03));
+            let within = |(_, drop): &(Name, f64)| symptom.size <= Some(1.25 * scale::distance(*drop) + 0.03);
+            let drops = &acceptance.drops;
+            let accepted = drops.iter().find(|(metric, _)| Some(metric) == symptom.metric.as_ref());
+            // A metric that had not shown it yet may fall as far as any that had.
+            let like_others = || symptom.metric.is_none() || drops.is_empty() || drops.iter().any(within);
             matcher.matches(now)
                 && match symptom.source.kind() {
-                    AlertKind::OwnPast if !matcher.matches(earlier) => within != Some(false),
-                    AlertKind::Peer => within == Some(true),
+                    AlertKind::OwnPast if !matcher.matches(earlier) => {
+                        !has_other_cause(&matcher, symptom, changes)
+                            && accepted.map_or_else(like_others, within)
+                    }
+                    AlertKind::Peer => accepted.is_some_and(within),
                     _ => false,
                 }
         })

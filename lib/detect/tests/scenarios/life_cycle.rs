@@ -5,7 +5,7 @@ use roofwatch_detect::{Engine, Settings};
 use roofwatch_model::{
     Trigger,
     alert::{AlertKind::*, AlertState, CauseName, Order, Severity},
-    facts,
+    facts, metric,
 };
 
 use crate::fleet::{Fleet, GIB, L2, Machine, SYSCALL};
@@ -51,7 +51,6 @@ fn an_accepted_drop_is_the_baseline_and_no_gap_to_the_peers() {
 #[test]
 fn an_accepted_fact_covers_later_and_new_hosts_but_no_other_fault() {
     let mut fleet = Fleet::healthy(10);
-    let upgrade = |machine: &mut Machine| _ = machine.slow(SYSCALL, 0.8).set(facts::KERNEL, "6.8");
     fleet.machines[..3].iter_mut().for_each(upgrade);
     assert_eq!(fleet.run(10).accept("kernel.release=6.8").unwrap().id.as_deref(), Some("k1"));
     fleet.restart().run(100).machines.push(Machine::default());
@@ -59,6 +58,52 @@ fn an_accepted_fact_covers_later_and_new_hosts_but_no_other_fault() {
     assert_eq!(fleet.run(100).only_alert().state, AlertState::Resolved);
     fleet.machines[3].slow(SYSCALL, 0.6);
     assert_eq!(fleet.run(10).alerts()[1].hosts, ["h3"]);
+}
+
+fn upgrade(machine: &mut Machine) {
+    machine.slow(SYSCALL, 0.8).set(facts::KERNEL, "6.8");
+}
+
+fn lose_a_dimm(machine: &mut Machine) {
+    machine.slow(metric::DRAM_READ, 0.85).set(facts::MEMORY_TOTAL, 224 * GIB);
+}
+
+fn firing(fleet: &Fleet) -> Vec<(String, CauseName)> {
+    let firing = fleet.alerts().into_iter().filter(|alert| alert.state == AlertState::Firing);
+    firing.map(|alert| (alert.hosts.join(" "), alert.cause.name)).collect()
+}
+
+#[test]
+fn a_dimm_that_fails_with_an_upgrade_is_told_and_is_not_accepted_with_it() {
+    let mut fleet = Fleet::healthy(10);
+    fleet.machines[..3].iter_mut().for_each(upgrade);
+    upgrade(&mut fleet.run(30).machines[3]);
+    lose_a_dimm(&mut fleet.machines[3]);
+    let dimm = |host: &str| (host.to_owned(), CauseName::MemoryChannel);
+    assert_eq!(firing(fleet.run(30)), [("h0 h1 h2 h3".to_owned(), CauseName::Mitigation), dimm("h3")]);
+    assert_eq!(fleet.told().len(), 2);
+    fleet.accept("kernel.release=6.8").unwrap();
+    upgrade(&mut fleet.machines[4]);
+    lose_a_dimm(&mut fleet.machines[4]);
+    assert_eq!(firing(fleet.run(30)), [dimm("h3"), dimm("h4")]);
+}
+
+#[test]
+fn an_accepted_fact_covers_neither_a_later_fault_nor_a_far_larger_one() {
+    let mut fleet = Fleet::healthy(10);
+    fleet.machines[..3].iter_mut().for_each(upgrade);
+    fleet.run(60).machines[0].slow(L2, 0.8);
+    fleet.run(20).accept("kernel.release=6.8").unwrap();
+    upgrade(fleet.machines[3].slow(L2, 0.5));
+    assert_eq!(firing(fleet.run(20)), ["h0", "h3"].map(|host| (host.to_owned(), CauseName::Unknown)));
+}
+
+#[test]
+fn lost_cpus_are_accepted_by_a_fact_that_tells_of_them() {
+    let mut fleet = Fleet::of(4, Machine::default().set(facts::SMT, "on"));
+    fleet.accept("cpu.smt=off").unwrap();
+    fleet.machines[0].set(facts::SMT, "off").set(facts::CPUS_ALLOWED, "0-1");
+    fleet.run(20).assert_quiet();
 }
 
 #[test]
