@@ -18,6 +18,7 @@ pub(crate) enum Job {
 pub fn serve() -> io::Result<()> {
     // A probe that cannot step back must not run.
     roofwatch_sys::process::step_back()?;
+    roofwatch_host::avoid_isolated_cpus()?;
     roofwatch_probes::be_gentle();
     match serde_json::from_str(&io::read_to_string(io::stdin())?)? {
         Job::Probe(tasks) => tasks.iter().try_for_each(|task| answer(&roofwatch_probes::run(task))),

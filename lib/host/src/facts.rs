@@ -100,7 +100,9 @@ fn add_layout(facts: &mut Collected, topology: &Topology) {
 
 /// The current frequency is never read: each such file can take 20 ms and interrupts its CPU.
 fn add_frequency_policy(facts: &mut Collected, root: &Tree, topology: &Topology) {
-    let cpus = || topology.cpus.iter().map(|cpu| root.at(CPUS).at(&format!("cpu{}", cpu.id)));
+    // Reading the energy preference interrupts its CPU too.
+    let unisolated = topology.online().without(&topology.isolated);
+    let cpus = || unisolated.iter().map(|id| root.at(CPUS).at(&format!("cpu{id}")));
     let each = |file: &'static str| cpus().filter_map(move |cpu| cpu.text(file));
     let numbers = |file: &'static str| each(file).filter_map(|text| text.parse::<u64>().ok());
     facts.add_each(key::GOVERNOR, each("cpufreq/scaling_governor"));
@@ -201,7 +203,9 @@ mod tests {
     #[test]
     fn facts_come_from_the_tree_that_is_given() {
         let (folder, _) = crate::tree::fixture(&[
-            ("sys/devices/system/cpu/online", "0-1\n"),
+            ("sys/devices/system/cpu/online", "0-2\n"),
+            ("sys/devices/system/cpu/nohz_full", "2\n"),
+            ("sys/devices/system/cpu/cpu2/cpufreq/scaling_governor", "userspace\n"),
             ("sys/devices/system/cpu/cpu0/cpufreq/scaling_governor", "performance\n"),
             ("sys/devices/system/cpu/cpu1/cpufreq/scaling_governor", "powersave\n"),
             ("sys/devices/system/cpu/intel_pstate/no_turbo", "1\n"),

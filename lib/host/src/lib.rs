@@ -23,5 +23,5 @@ pub use memory::MemoryState;
 pub use pci::{PcieLink, pcie_links};
 pub use process::ProcessState;
 pub use smbios::{Dimm, MemoryBus, Smbios};
-pub use topology::{TopologyError, allowed_cpus, topology};
+pub use topology::{TopologyError, allowed_cpus, avoid_isolated_cpus, topology};
 pub use tree::Tree;

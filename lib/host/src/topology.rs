@@ -24,6 +24,30 @@ pub fn allowed_cpus(root: &Tree) -> Result<(CpuSet, CpuSet), TopologyError> {
     Ok((online, allowed))
 }
 
+fn isolated(root: &Tree) -> CpuSet {
+    let list = |file| root.at(CPUS).parse::<CpuSet>(file).unwrap_or_default();
+    list("isolated").or(&list("nohz_full"))
+}
+
+/// Keeps the calling thread, and what it starts later, off isolated CPUs. The scheduler does not do that
+/// for `nohz_full` ones.
+pub fn avoid_isolated_cpus() -> std::io::Result<()> {
+    let cpus = housekeeping_cpus(&Tree::live());
+    cpus.map_or(Ok(()), |cpus| roofwatch_sys::affinity::confine(&cpus.iter().collect::<Vec<_>>()))
+}
+
+/// Nothing where the affinity is right as it is, or holds isolated CPUs alone.
+fn housekeeping_cpus(root: &Tree) -> Option<CpuSet> {
+    let (isolated, (online, allowed)) = (isolated(root), allowed_cpus(root).ok()?);
+    if allowed.and(&isolated).is_empty() || allowed.without(&isolated).is_empty() {
+        return None;
+    }
+    // A process that nobody has confined must still get the CPUs that hotplug or its cpuset add later.
+    let is_free = allowed == Cgroups::read(root).cpus().map_or(online.clone(), |cpus| cpus.and(&online));
+    let possible = root.at(CPUS).parse::<CpuSet>("possible").filter(|_| is_free);
+    Some(possible.unwrap_or(allowed).without(&isolated))
+}
+
 pub fn topology(root: &Tree) -> Result<Topology, TopologyError> {
     let (online, allowed) = allowed_cpus(root)?;
     let folder = |id: u32| root.at(CPUS).at(&format!("cpu{id}"));
@@ -41,8 +65,7 @@ pub fn topology(root: &Tree) -> Result<Topology, TopologyError> {
         }
     };
     let cpus = online.iter().map(cpu).collect();
-    let list = |file| root.at(CPUS).parse::<CpuSet>(file).unwrap_or_default();
-    let isolated = list("isolated").or(&list("nohz_full"));
+    let isolated = isolated(root);
     let mut topology = Topology { cpus, caches: caches.into_iter().collect(), nodes, allowed, isolated };
     assign_kinds(root, &mut topology);
     Ok(topology)
@@ -139,5 +162,18 @@ mod tests {
     fn a_folder_that_is_no_machine_is_named() {
         let (_folder, tree) = fixture(&[]);
         assert!(topology(&tree).unwrap_err().to_string().contains("sys/devices/system/cpu/online"));
+    }
+
+    #[test]
+    fn housekeeping_leaves_out_isolated_cpus_and_keeps_those_to_come() {
+        let cpus = |nohz_full| {
+            let (_folder, tree) = fixture(&[
+                ("sys/devices/system/cpu/online", "0-3"),
+                ("sys/devices/system/cpu/possible", "0-7"),
+                ("sys/devices/system/cpu/nohz_full", nohz_full),
+            ]);
+            housekeeping_cpus(&tree).map(|cpus| cpus.to_string())
+        };
+        assert_eq!(["2-3", "(null)", "0-3"].map(cpus), [Some("0-1,4-7".into()), None, None]);
     }
 }

@@ -27,7 +27,12 @@ fn members(mask: &[u64]) -> Vec<u32> {
 
 /// Keeps the calling thread on one CPU.
 pub fn pin(cpu: u32) -> io::Result<()> {
-    let mask = mask_of(cpu);
+    confine(&[cpu])
+}
+
+/// Keeps the calling thread, and what it starts later, on these CPUs.
+pub fn confine(cpus: &[u32]) -> io::Result<()> {
+    let mask = mask_of(cpus);
     // SAFETY: the kernel reads only the given length of `mask`.
     check(unsafe { libc::syscall(libc::SYS_sched_setaffinity, 0, size_of_val(&mask[..]), mask.as_ptr()) })
 }
@@ -43,7 +48,7 @@ mod tests {
 
     #[test]
     fn cpus_past_1024_fit_the_mask() {
-        assert_eq!(members(&mask_of(5000)), [5000]);
+        assert_eq!(members(&mask_of(&[3, 5000])), [3, 5000]);
         assert_eq!(pin(50_000).unwrap_err().raw_os_error(), Some(libc::EINVAL));
     }
 

@@ -11,9 +11,9 @@ fn check(status: libc::c_long) -> std::io::Result<()> {
     if status < 0 { Err(std::io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// The bit mask that the kernel takes for CPUs and nodes, as long as its one member needs.
-fn mask_of(member: u32) -> Vec<u64> {
-    let mut mask = vec![0; member as usize / 64 + 1];
-    mask[member as usize / 64] = 1 << (member % 64);
+/// The bit mask that the kernel takes for CPUs and nodes, as long as its members need.
+fn mask_of(members: &[u32]) -> Vec<u64> {
+    let mut mask = vec![0; members.iter().max().map_or(0, |&last| last as usize / 64) + 1];
+    members.iter().for_each(|&member| mask[member as usize / 64] |= 1 << (member % 64));
     mask
 }

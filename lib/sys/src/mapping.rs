@@ -7,6 +7,8 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use crate::{check, mask_of};
 
 pub const HUGE_PAGE: usize = 2 << 20;
+/// A huge page for a tail this short would double the cost of a padded 2 MiB.
+const SHORT_TAIL: usize = 64 << 10;
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -39,17 +41,18 @@ impl Mapping {
         let start = reserved.map_addr(|address| address.next_multiple_of(HUGE_PAGE)).cast();
         let mut mapping = Self { reserved, start, bytes };
         // A kernel without huge pages refuses either advice, and small pages are then right.
-        let _ = mapping.advise(if pages == Pages::Huge {
-            Advice::LinuxHugepage
-        } else {
-            Advice::LinuxNoHugepage
-        });
+        let _ = mapping.advise(bytes, Advice::LinuxNoHugepage);
+        if pages == Pages::Huge {
+            let without_tail = if bytes > HUGE_PAGE { bytes - SHORT_TAIL } else { bytes };
+            let _ = mapping.advise(without_tail, Advice::LinuxHugepage);
+        }
         Ok(mapping)
     }
 
-    fn advise(&mut self, advice: Advice) -> io::Result<()> {
+    /// Advises on the huge pages that hold the first `bytes`.
+    fn advise(&mut self, bytes: usize, advice: Advice) -> io::Result<()> {
         // SAFETY: the range lies in the reservation, and `&mut self` rules out other borrows of it.
-        Ok(unsafe { mm::madvise(self.start.cast(), self.bytes.next_multiple_of(HUGE_PAGE), advice) }?)
+        Ok(unsafe { mm::madvise(self.start.cast(), bytes.next_multiple_of(HUGE_PAGE), advice) }?)
     }
 
     pub fn words(&mut self) -> &mut [u64] {
@@ -59,12 +62,12 @@ impl Mapping {
 
     /// Gives the pages back, so that the next touch faults again.
     pub fn release(&mut self) -> io::Result<()> {
-        self.advise(Advice::LinuxDontNeed)
+        self.advise(self.bytes, Advice::LinuxDontNeed)
     }
 
     /// Takes untouched pages from `node` while it has some. A strict binding could call the OOM killer.
     pub fn prefer_node(&mut self, node: u32) -> io::Result<()> {
-        let mask = mask_of(node);
+        let mask = mask_of(&[node]);
         let (bytes, bits) = (self.bytes.next_multiple_of(HUGE_PAGE), mask.len() * 64 + 1);
         // SAFETY: the range lies in the reservation, and the kernel reads `bits - 1` bits of `mask`.
         check(unsafe {
@@ -135,5 +138,16 @@ mod tests {
         mapping.words().fill(7);
         mapping.release().unwrap();
         assert_eq!(mapping.words(), [0; 3 << 10]);
+    }
+
+    #[test]
+    fn padding_costs_no_further_huge_page() {
+        let bytes = HUGE_PAGE + (8 << 10);
+        let mut mapping = Mapping::new(bytes, Pages::Huge).unwrap();
+        mapping.words().fill(7);
+        let mut pages = vec![0u8; 2 * HUGE_PAGE / page_size()];
+        // SAFETY: the range lies in the reservation, and `pages` has a byte for each of its pages.
+        assert_eq!(unsafe { libc::mincore(mapping.start.cast(), 2 * HUGE_PAGE, pages.as_mut_ptr()) }, 0);
+        assert_eq!(pages.iter().filter(|&page| page & 1 == 1).count(), bytes.div_ceil(page_size()));
     }
 }
