@@ -132,6 +132,8 @@ impl Curves {
         progress: Progress<'_>,
         report: &mut Report,
     ) -> Self {
+        // The curves take gigabytes on a large host.
+        let _ = roofwatch_sys::process::volunteer_for_oom_kill();
         let mut parts = Parts { next: 0, progress, report };
         let all: Vec<u32> = planner.topology.probed().iter().collect();
         let room = headroom as usize / 2;
@@ -240,6 +242,7 @@ fn core_matrix(planner: &Planner, advance: &dyn Fn(f64)) -> Result<Vec<Pair>, Fa
 /// Whole cores come first, and their second threads after them.
 fn scaling(planner: &Planner, room: usize, advance: &dyn Fn(f64)) -> Result<Vec<ScalingPoint>, Failure> {
     let probed = planner.topology.probed();
+    needs(probed.len() > 1, "needs two allowed CPUs")?;
     needs(probed.len() * (8 << 20) < room, "memory is short")?;
     let cores = planner.topology.one_per_core(&probed);
     let order: Vec<u32> = cores.iter().chain(probed.without(&cores).iter()).collect();

@@ -2,7 +2,7 @@
 
 use std::{io, num::NonZeroU64, time::Duration};
 
-use rustix::process::{Resource, Signal};
+use rustix::process::{DumpableBehavior, Resource, Signal};
 
 use crate::check;
 
@@ -42,7 +42,17 @@ pub fn give_way() -> io::Result<()> {
 }
 
 pub fn volunteer_for_oom_kill() -> io::Result<()> {
-    std::fs::write("/proc/self/oom_score_adj", "1000")
+    let write = || std::fs::write("/proc/self/oom_score_adj", "1000");
+    write().or_else(|_| {
+        // A binary with file capabilities is not dumpable, which gives its files in /proc to root.
+        let before = rustix::process::dumpable_behavior()?;
+        rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)?;
+        let written = write();
+        if before != DumpableBehavior::Dumpable {
+            rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+        }
+        written
+    })
 }
 
 /// Raises the soft limit on open files to `wanted`, as far as the hard limit lets it.
