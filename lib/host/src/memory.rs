@@ -1,5 +1,12 @@
 //! How much memory a probe may take.
 
+use std::{
+    fs::File,
+    io::{BufRead, BufReader},
+};
+
+use roofwatch_model::CpuSet;
+
 use crate::{
     Cgroups,
     tree::{Tree, number},
@@ -37,10 +44,18 @@ impl MemoryState {
     }
 }
 
-/// Where a cpuset leaves nodes out, their free memory is of no use.
+/// The nodes of `numactl --membind`, from a first line such as `5581f000 bind=static:0-1 file=...`.
+fn bound_nodes(root: &Tree) -> Option<CpuSet> {
+    let first =
+        BufReader::new(File::open(root.at("proc/self/numa_maps").path()).ok()?).lines().next()?.ok()?;
+    first.split(' ').nth(1)?.strip_prefix("bind")?.split_once(':')?.1.parse().ok()
+}
+
+/// Where a cpuset or a memory policy leaves nodes out, their free memory is of no use.
 fn free_on_allowed_nodes(root: &Tree, cgroups: &Cgroups) -> Option<u64> {
-    let allowed = cgroups.memory_nodes()?;
-    let nodes = root.at(crate::topology::NODES).numbered("node");
+    let nodes = Some(root.at(crate::topology::NODES).numbered("node")).filter(|nodes| nodes.len() > 1)?;
+    // The kernel keeps a policy within the cpuset.
+    let allowed = bound_nodes(root).or_else(|| cgroups.memory_nodes())?;
     let free = |(id, folder): &(u32, Tree)| {
         let info = folder.text("meminfo")?;
         let kib = |key: &str| number(&info, &format!("Node {id} {key}"));
@@ -70,5 +85,11 @@ mod tests {
         assert_eq!(headroom(&[("cg/cpuset.mems.effective", "0-1")]), 800 << 10);
         assert_eq!(headroom(&[("cg/memory.max", "4096"), ("cg/memory.current", "1024")]), 3 << 10);
         assert_eq!(headroom(&[("cg/cpuset.mems.effective", "1")]), 100 << 10);
+        for (policy, kib) in [("bind:1", 100), ("bind=static:1", 100), ("prefer:1", 800), ("default", 800)] {
+            assert_eq!(
+                headroom(&[("proc/self/numa_maps", &format!("5581f000 {policy} file=/a:0"))]),
+                kib << 10
+            );
+        }
     }
 }

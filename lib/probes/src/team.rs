@@ -1,7 +1,10 @@
 //! Times a workload on many CPUs at once, over windows that all the threads share.
 
 use std::{
-    sync::atomic::{AtomicBool, AtomicUsize, Ordering},
+    sync::{
+        Condvar, Mutex, PoisonError,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -32,24 +35,36 @@ pub struct Barrier {
     members: usize,
     arrivals: AtomicUsize,
     broken: AtomicBool,
+    sleepers: (Mutex<()>, Condvar),
 }
 
 impl Barrier {
     pub fn new(members: usize) -> Self {
-        Self { members, arrivals: AtomicUsize::new(0), broken: AtomicBool::new(false) }
+        Self {
+            members,
+            arrivals: AtomicUsize::new(0),
+            broken: AtomicBool::new(false),
+            sleepers: Default::default(),
+        }
     }
 
     pub fn wait(&self) -> Result<(), Failure> {
         self.spin_until(self.arrive())
     }
 
-    /// For threads whose set-up may differ by minutes.
-    pub fn wait_without_limit(&self) -> Result<(), Failure> {
+    /// For threads whose set-up may differ by minutes, and which may share CPUs.
+    pub fn wait_asleep(&self) -> Result<(), Failure> {
+        let (lock, bell) = &self.sleepers;
+        let mut turn = lock.lock().unwrap_or_else(PoisonError::into_inner);
         let all_here = self.arrive();
-        while self.spin_until(&all_here).is_err() {
+        if all_here() {
+            bell.notify_all();
+        }
+        while !all_here() {
             if self.broken.load(Ordering::Relaxed) {
                 return Err(starved());
             }
+            turn = bell.wait_timeout(turn, PATIENCE).unwrap_or_else(PoisonError::into_inner).0;
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ mod pattern;
 
 use std::{
     sync::{
-        Mutex,
+        Mutex, OnceLock,
         atomic::{AtomicU64, Ordering},
     },
     time::Instant,
@@ -75,11 +75,15 @@ impl WrongWord {
 pub fn run(bytes: usize, cpus: &[u32], passes: usize, progress: &AtomicU64) -> Result<Verdict, Failure> {
     let blocks = bytes / BLOCK_BYTES;
     let shares = Mutex::new((0..cpus.len()).map(|thread| (blocks + thread) / cpus.len() * BLOCK_BYTES));
+    let first_start = OnceLock::new();
     let verdicts = team::on_each(cpus, |_, barrier| {
         let share = shares.lock().ok().and_then(|mut shares| shares.next()).unwrap_or(0);
         let mut mapping = fresh(share)?;
-        barrier.wait_without_limit()?;
-        Ok(Tester::new(&|_| {}, progress).test(mapping.words(), passes))
+        barrier.wait_asleep()?;
+        // One clock for all: threads that share a CPU run one after another.
+        let start = *first_start.get_or_init(Instant::now);
+        let verdict = Tester::new(&|_| {}, progress).test(mapping.words(), passes);
+        Ok(Verdict { seconds: start.elapsed().as_secs_f64(), ..verdict })
     })?;
     Ok(verdicts.into_iter().fold(Verdict::default(), |mut all, one| {
         all.bytes_verified += one.bytes_verified;
@@ -109,7 +113,8 @@ pub fn spot_check(bytes: usize) -> Result<f64, Failure> {
 }
 
 fn fresh(bytes: usize) -> Result<Mapping, Failure> {
-    let mut mapping = crate::workloads::map(bytes, Pages::Huge)?;
+    let mut mapping =
+        crate::workloads::map(bytes, if bytes < HUGE_PAGE { Pages::Small } else { Pages::Huge })?;
     let page_words = roofwatch_sys::page_size() / 8;
     pace::in_pieces(mapping.words(), HUGE_PAGE / 64, |piece| {
         piece.iter_mut().step_by(page_words).for_each(|word| *word = 1)
@@ -132,7 +137,6 @@ impl<'a> Tester<'a> {
 
     fn test(mut self, words: &mut [u64], passes: usize) -> Verdict {
         let blocks = words.as_chunks_mut::<BLOCK_WORDS>().0;
-        let start = Instant::now();
         let mut held = None;
         for pass in 0..=passes {
             let next = (pass < passes).then(|| Pattern::of_pass(pass));
@@ -144,7 +148,7 @@ impl<'a> Tester<'a> {
             }
             held = next;
         }
-        Verdict { seconds: start.elapsed().as_secs_f64(), ..self.verdict }
+        self.verdict
     }
 
     fn sweep(

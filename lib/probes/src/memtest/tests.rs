@@ -88,3 +88,11 @@ fn one_page_mapped_twice_is_found_in_the_first_pass() {
     assert_eq!((first.fault, verdict.listed.len()), (Fault::Overwritten, MOST_LISTED));
     assert!(verdict.wrong_words >= page as u64 / 8);
 }
+
+#[test]
+fn threads_that_share_a_cpu_report_no_impossible_rate() {
+    let cpu = roofwatch_sys::affinity::allowed().unwrap()[0];
+    let verdict = run(32 << 20, &[cpu; 128], 2, &AtomicU64::new(0)).unwrap();
+    assert_eq!(verdict.bytes_verified, 64 << 20);
+    assert!(verdict.bytes_verified as f64 / verdict.seconds < 200e9, "{verdict:?}");
+}
