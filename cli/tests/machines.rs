@@ -109,3 +109,15 @@ fn caches_without_a_size_are_swept_for() {
     planner.swept = Some([Some(64 << 10), Some(512 << 10), Some(16 << 20)]);
     assert_eq!(places(&survey(&planner), "bandwidth.l2.read"), [Place::Core(0), Place::Host]);
 }
+
+#[test]
+#[ignore = "needs the recordings"]
+fn remote_memory_is_that_of_other_cpus_and_needs_local_memory() {
+    let remote = |name, cpu| {
+        let planner = Planner::new(topology(&unpack(name)), Effort::Light);
+        planner.task(Probe::named("latency.dram.remote").unwrap(), Place::Core(cpu)).ok()?.node
+    };
+    assert_eq!(remote("qemu-memory-tiers", 4), Some(0));
+    assert_eq!(remote("intel-cascadelake-2s-smt", 1), Some(2));
+    assert_eq!(remote("intel-cpuless-nodes-no-caches", 0), None);
+}

@@ -178,7 +178,7 @@ impl Planner {
             return Err(missing("needs two allowed cores"));
         }
         let node = match probe.level() {
-            Some(Level::Remote) => Some(self.remote_node(first).ok_or_else(|| missing("one NUMA node"))?),
+            Some(Level::Remote) => Some(self.remote_node(first).map_err(missing)?),
             _ => None,
         };
         let with_set =
@@ -199,13 +199,19 @@ impl Planner {
     }
 
     /// The next node with memory, in another package where there is one: always the same for a CPU.
-    fn remote_node(&self, cpu: u32) -> Option<u32> {
-        let cpu = self.topology.cpu(cpu)?;
-        let own = cpu.node?;
-        let across = |node: u32| {
-            self.topology.cpus.iter().any(|far| far.node == Some(node) && far.package != cpu.package)
+    fn remote_node(&self, cpu: u32) -> Result<u32, &'static str> {
+        const ONE_NODE: &str = "one NUMA node";
+        let (own, package) =
+            self.topology.cpu(cpu).and_then(|cpu| Some((cpu.node?, cpu.package))).ok_or(ONE_NODE)?;
+        // A node without CPUs is another kind of memory, such as CXL or a GPU's, and so the last choice.
+        let rank = |&node: &u32| {
+            let cpu = self.topology.cpus.iter().find(|cpu| cpu.node == Some(node));
+            (cpu.is_none(), cpu.is_some_and(|cpu| cpu.package == package), node < own, node)
         };
-        self.memory_nodes().filter(|&node| node != own).min_by_key(|&node| (!across(node), node < own, node))
+        let remote = self.memory_nodes().filter(|&node| node != own).min_by_key(rank).ok_or(ONE_NODE)?;
+        // The other probes might then be using that very node.
+        let has_own = self.memory_nodes().any(|node| node == own);
+        if has_own { Ok(remote) } else { Err("the CPU's own node has no allowed memory") }
     }
 
     /// The bytes for the thread on `cpu`, when `team` runs together.
