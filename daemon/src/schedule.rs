@@ -62,6 +62,7 @@ pub struct Schedule {
     interval: Duration,
     /// The CPUs that this lap has yet to visit.
     unvisited: CpuSet,
+    laps: usize,
     /// The single-core probes besides the sentinels, and how far each CPU has come through them.
     rotation: Vec<&'static Probe>,
     turns: BTreeMap<u32, usize>,
@@ -89,7 +90,7 @@ impl Schedule {
         let together =
             rest.chunks(rest.len().div_ceil(4).max(1)).flat_map(|part| [&main, part].concat()).collect();
         let (unvisited, turns, spent) = Default::default();
-        Self { planner, interval, unvisited, rotation, turns, together, together_turn: 0, spent }
+        Self { planner, interval, unvisited, laps: 0, rotation, turns, together, together_turn: 0, spent }
     }
 
     /// The tasks of a survey, with the idlest core of each kind.
@@ -117,6 +118,11 @@ impl Schedule {
         for _ in 0..(idlest_first.len() as f64 * share_of_lap).ceil() as usize {
             cores.extend(self.visit_next_core(idlest_first, &mut round, conditions));
         }
+        // A saturated host leaves time for the first cores of a round only, so those change with each lap.
+        round.tasks.sort_by_key(|task| {
+            let position = cores.iter().position(|&cpu| task.place == Place::Core(cpu));
+            position.map(|position| (position + self.laps) % cores.len())
+        });
         if left.is_none() {
             let extras = cores.first().map(|&cpu| ("latency.page_fault".into(), Place::Core(cpu)));
             let extras: Vec<_> = [(metric::PEAK.into(), Place::Host)].into_iter().chain(extras).collect();
@@ -142,7 +148,7 @@ impl Schedule {
         conditions: &Conditions<'_>,
     ) -> Option<u32> {
         if self.unvisited.is_empty() {
-            self.unvisited = self.planner.topology.probed();
+            (self.unvisited, self.laps) = (self.planner.topology.probed(), self.laps + 1);
         }
         let cpu = idlest_first.iter().copied().find(|&cpu| self.unvisited.contains(cpu))?;
         let sentinels = self.confirmation(&metric::SENTINELS.map(|metric| (metric.into(), Place::Core(cpu))));
@@ -274,6 +280,14 @@ pub mod tests {
             assert_eq!(visited.len(), 192);
         }
         assert!(rounds.iter().flatten().any(|task| task.place == Place::Node(1)));
+    }
+
+    #[test]
+    fn each_core_gets_to_be_the_first_of_a_round() {
+        let order: Vec<u32> = (0..120).collect();
+        let mut schedule = Schedule::new(planner(120), MINUTE);
+        let first = |_| schedule.next(&order, Some(Duration::from_millis(400)), &idle()).tasks[0].place;
+        assert_eq!((0..4 * 30).map(first).collect::<BTreeSet<_>>().len(), 120);
     }
 
     #[test]
