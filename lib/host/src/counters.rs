@@ -3,7 +3,7 @@
 use std::{io, time::Instant};
 
 use perf_event::{
-    Builder, Counter,
+    Builder, CountAndTime, Counter,
     events::{Event, Hardware, Software},
 };
 use roofwatch_model::{CpuSet, Measurement, Missing, Place};
@@ -22,6 +22,8 @@ const SOFTWARE: [(&str, Software, Option<Total>); 3] = [
     ("counters.page_faults", Software::PAGE_FAULTS, Some(("proc/vmstat", "pgfault"))),
 ];
 const HARDWARE: [&str; 3] = ["counters.cycles", "counters.instructions", "counters.ipc"];
+/// Of the loop against which the hardware counters are checked.
+const ROUNDS: u64 = 20_000;
 
 /// Software events take no hardware counter, so they stay open.
 pub struct Counters {
@@ -96,7 +98,6 @@ impl Counters {
 /// Cycles and instructions for a short while. The counters are never pinned, and are released at the end.
 pub struct HardwareWindow {
     pairs: Result<Vec<[Counter; 2]>, String>,
-    start: Instant,
 }
 
 impl HardwareWindow {
@@ -105,21 +106,21 @@ impl HardwareWindow {
             Ok([enabled(on_cpu(Hardware::CPU_CYCLES, cpu))?, enabled(on_cpu(Hardware::INSTRUCTIONS, cpu))?])
         };
         let pairs = counts_a_known_loop().and_then(|()| cpus.iter().map(pair).collect::<io::Result<_>>());
-        Self { pairs: pairs.map_err(|error| explain(root, &error)), start: Instant::now() }
+        Self { pairs: pairs.map_err(|error| explain(root, &error)) }
     }
 
     pub fn close(self) -> [Reading; 3] {
-        let seconds = self.start.elapsed().as_secs_f64();
+        // Each counter has its own span: opening them all takes a large host a while.
         let total = |pairs: &mut [[Counter; 2]], event: usize| -> Option<f64> {
             let scaled = |pair: &mut [Counter; 2]| {
                 let read = pair[event].read_count_and_time().ok().filter(|read| read.time_running > 0)?;
-                Some(read.count as f64 * read.time_enabled as f64 / read.time_running as f64)
+                Some(read.count as f64 * 1e9 / read.time_running as f64)
             };
             pairs.iter_mut().map(scaled).sum::<Option<f64>>().filter(|&count| count > 0.0)
         };
         match self.pairs.map(|mut pairs| total(&mut pairs, 0).zip(total(&mut pairs, 1))) {
             Ok(Some((cycles, instructions))) => {
-                let values = [cycles / seconds, instructions / seconds, instructions / cycles];
+                let values = [cycles, instructions, instructions / cycles];
                 std::array::from_fn(|index| rate(HARDWARE[index], values[index]))
             }
             Ok(None) => {
@@ -132,12 +133,20 @@ impl HardwareWindow {
 
 /// Some virtual PMUs open and run, but count nonsense.
 fn counts_a_known_loop() -> io::Result<()> {
-    const ROUNDS: u64 = 20_000;
-    let mut counter = enabled(Builder::new().kind(Hardware::INSTRUCTIONS))?;
-    (0..ROUNDS).for_each(|round| _ = std::hint::black_box(round));
-    let read = counter.read_count_and_time()?;
-    let plausible = read.time_running < read.time_enabled || (ROUNDS..100 * ROUNDS).contains(&read.count);
-    if plausible { Ok(()) } else { Err(io::Error::other("the PMU miscounts a loop of known length")) }
+    for event in [Hardware::INSTRUCTIONS, Hardware::CPU_CYCLES] {
+        let mut counter = enabled(Builder::new().kind(event))?;
+        (0..ROUNDS).for_each(|round| _ = std::hint::black_box(round));
+        if !is_plausible(counter.read_count_and_time()?) {
+            return Err(io::Error::other("the PMU miscounts a loop of known length"));
+        }
+    }
+    Ok(())
+}
+
+/// A round takes at least a fraction of a cycle. A counter that did not run throughout, because it was
+/// shared or on the other kind of core, may have counted less.
+fn is_plausible(read: CountAndTime) -> bool {
+    read.count < 1000 * ROUNDS && (read.count >= ROUNDS / 8 || read.time_running < read.time_enabled)
 }
 
 #[cfg(test)]
@@ -157,5 +166,13 @@ mod tests {
         let [switches, _, faults] =
             counters.rates().map(|reading| reading.map(|m| m.value * start.elapsed().as_secs_f64()));
         assert!(switches.unwrap() >= 10.0 && faults.unwrap() >= 500.0);
+    }
+
+    #[test]
+    fn a_pmu_that_counts_nonsense_is_not_trusted() {
+        let trusted =
+            |count, time_running| is_plausible(CountAndTime { count, time_enabled: 10, time_running });
+        assert!(trusted(4 * ROUNDS, 10) && trusted(0, 0));
+        assert!(!trusted(0, 10) && !trusted(1 << 47, 10) && !trusted(1 << 47, 5));
     }
 }

@@ -102,9 +102,11 @@ fn activity(root: &Tree, topology: &Topology) -> [Check; 3] {
         .find_map(Result::err)
     {
         None => Check::works(name, what),
-        Some(missing) => {
-            Check::fails(name, format!("{}: {}", missing.metric, missing.reason), "probes work without them")
-        }
+        Some(missing) => Check::fails(
+            name,
+            format!("{}: {}", missing.metric, missing.reason),
+            counter_fix(&missing.reason),
+        ),
     };
     let load = format!("others use {:.0}% of the CPUs", busy * 100.0);
     [
@@ -120,6 +122,13 @@ fn activity(root: &Tree, topology: &Topology) -> [Check; 3] {
             Check::works("idle moments", load)
         },
     ]
+}
+
+fn counter_fix(reason: &str) -> &'static str {
+    match reason.contains("CAP_PERFMON") {
+        true => "`setcap cap_perfmon+ep` on the binary, or AmbientCapabilities=CAP_PERFMON in its unit",
+        false => "none needed: probes work without them",
+    }
 }
 
 fn quota(facts: &Facts) -> Check {
