@@ -30,10 +30,17 @@ pub fn starved() -> Failure {
     Failure::Skipped("other work kept the threads from running together".into())
 }
 
+/// A count on a cache line of its own.
+#[repr(align(128))]
+#[derive(Default)]
+struct Apart(AtomicUsize);
+
 /// A spinning barrier: a sleeping one would release its threads tens of microseconds apart.
 pub struct Barrier {
     members: usize,
-    arrivals: AtomicUsize,
+    arrivals: Apart,
+    /// The arrivals of the last full meeting. Spinning on `arrivals` itself would slow each one down.
+    released: Apart,
     broken: AtomicBool,
     sleepers: (Mutex<()>, Condvar),
 }
@@ -42,7 +49,8 @@ impl Barrier {
     pub fn new(members: usize) -> Self {
         Self {
             members,
-            arrivals: AtomicUsize::new(0),
+            arrivals: Apart::default(),
+            released: Apart::default(),
             broken: AtomicBool::new(false),
             sleepers: Default::default(),
         }
@@ -50,6 +58,11 @@ impl Barrier {
 
     pub fn wait(&self) -> Result<(), Failure> {
         self.spin_until(self.arrive())
+    }
+
+    /// Among many threads, one is nearly always in a nap when the last arrives. At a second meeting none is.
+    fn start_together(&self) -> Result<(), Failure> {
+        self.wait().and_then(|()| self.wait())
     }
 
     /// For threads whose set-up may differ by minutes, and which may share CPUs.
@@ -70,8 +83,12 @@ impl Barrier {
     }
 
     fn arrive(&self) -> impl Fn() -> bool {
-        let complete = (self.arrivals.fetch_add(1, Ordering::AcqRel) / self.members + 1) * self.members;
-        move || self.arrivals.load(Ordering::Acquire) >= complete
+        let arrivals = self.arrivals.0.fetch_add(1, Ordering::AcqRel) + 1;
+        let complete = arrivals.next_multiple_of(self.members);
+        if arrivals == complete {
+            self.released.0.store(complete, Ordering::Release);
+        }
+        move || self.released.0.load(Ordering::Acquire) >= complete
     }
 
     /// Spins while the others are probably running, and naps once they probably are not.
@@ -158,7 +175,7 @@ fn slices(
     let mut slicer = Slicer::calibrate(workload, kernel, WINDOW)?;
     let mut one = || {
         slicer.prepare(workload);
-        barrier.wait()?;
+        barrier.start_together()?;
         let slice = slicer.run(workload);
         slicer.finish(workload, slice, WINDOW).map(|()| slice)
     };
@@ -197,6 +214,19 @@ mod tests {
     fn a_window_in_which_a_thread_was_descheduled_is_discarded() {
         assert_eq!(rate([(0, 200), (0, 4200)]), None);
         assert_eq!(rate([(0, 200), (300, 500)]), None);
+    }
+
+    #[test]
+    fn no_thread_leaves_a_meeting_before_all_have_come() {
+        let (cpus, come) = (roofwatch_sys::affinity::allowed().unwrap(), AtomicUsize::new(0));
+        let cpus: Vec<u32> = cpus.into_iter().cycle().take(3).collect();
+        let meet = |_, barrier: &Barrier| {
+            (1..=10).try_for_each(|meeting| {
+                come.fetch_add(1, Ordering::SeqCst);
+                barrier.start_together().map(|()| assert!(come.load(Ordering::SeqCst) >= 3 * meeting))
+            })
+        };
+        on_each(&cpus, meet).unwrap();
     }
 
     #[test]
