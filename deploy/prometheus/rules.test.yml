@@ -2,6 +2,7 @@ rule_files: [rules.yml]
 
 tests:
   - name: a healthy collector raises nothing
+    interval: 1m
     input_series:
       - { series: roofwatch_detection_running, values: 1x90 }
       - { series: roofwatch_detection_lag_seconds, values: 0 900 900 0x87 }
@@ -12,6 +13,7 @@ tests:
       - { expr: ALERTS, eval_time: 80m, exp_samples: [] }
 
   - name: each fault of the collector has its alert
+    interval: 1m
     input_series:
       - { series: roofwatch_detection_running, values: 1x10 0x80 }
       - { series: roofwatch_detection_lag_seconds, values: 0+60x90 }
@@ -28,6 +30,7 @@ tests:
           - { labels: '{alertname="RoofwatchCannotNotify"}', value: 1 }
 
   - name: two collectors give one alert for a finding
+    interval: 1m
     input_series:
       - series: roofwatch_alert_hosts{instance="a",id="a1",kind="self",severity="critical",cause="clock",host="web-1"}
         values: 1x5

@@ -83,7 +83,10 @@ fn draw(chart: &Chart) -> String {
                 r#"style="fill:{colour}" transform="rotate({angle:.1} {:.1} {:.1})""#,
                 from.0, from.1
             );
-            body += &text((from.0 + 12.0, from.1 - 5.0), &turn, &line.label);
+            // Other roofs lie along the first slope, and mostly above it.
+            let is_crowded = colour == &COLOURS[0] && chart.lines.iter().any(|line| line.wash.is_some());
+            let (along, across) = if is_crowded { (30.0, 22.0) } else { (12.0, -5.0) };
+            body += &text((from.0 + along, from.1 + across), &turn, &line.label);
         }
     }
     for (line, depth) in chart.end_labels(|value| down(y.position(value)), 15.0) {
