@@ -2,6 +2,7 @@
 
 mod alerting;
 mod fleet;
+mod input;
 mod local;
 mod manual;
 mod output;

@@ -10,16 +10,13 @@ mod series_file;
 mod sides;
 mod spelling;
 
-use std::{
-    fs, io,
-    io::Read,
-    path::{Path, PathBuf},
-    process::ExitCode,
-};
+use std::{path::PathBuf, process::ExitCode};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 pub use receivers::ReceiverArgs;
 use roofwatch_detect::Settings;
+
+use crate::input::read_text;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -63,19 +60,4 @@ impl SettingsFile {
         let Some(path) = &self.detection else { return Ok(Settings::default()) };
         Settings::parse(&read_text(path)?).with_context(|| path.display().to_string())
     }
-}
-
-/// The text of a file, or of stdin for `-`.
-fn read_text(path: &Path) -> anyhow::Result<String> {
-    let mut bytes = Vec::new();
-    let read = match path.to_str() {
-        Some("-") => io::stdin().read_to_end(&mut bytes),
-        _ => fs::File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)),
-    };
-    read.with_context(|| format!("cannot read {}", path.display()))?;
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    if malformed {
-        bail!("{} is not UTF-8 text; save it as UTF-8, and unpack it if it is compressed", path.display());
-    }
-    Ok(text.into_owned())
 }

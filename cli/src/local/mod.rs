@@ -6,6 +6,7 @@ mod doctor;
 mod measure;
 mod memtest;
 mod progress;
+mod topdown;
 mod topology;
 mod up;
 
@@ -23,6 +24,8 @@ pub enum Command {
     Memtest(memtest::Args),
     /// Show this machine's CPUs, caches and memory nodes
     Topology(topology::Args),
+    /// Find the bottleneck in a recording of `perf stat -x,`
+    Topdown(topdown::Args),
     /// Show what works on this machine, what does not, and the fix
     Doctor(doctor::Args),
     /// Keep measuring this host, and report to a collector
@@ -45,6 +48,7 @@ impl Command {
             Self::Check(args) => return Ok(check::run(args)),
             Self::Up(args) => up::run(*args),
             Self::Topology(args) => topology::run(args),
+            Self::Topdown(args) => topdown::run(args),
             Self::Doctor(args) => doctor::run(args),
             Self::Daemon(args) => daemon::run(args),
             Self::Pause(args) => daemon::pause(args),

@@ -1,0 +1,150 @@
+//! The tables in `cpus`.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use crate::formula::Formula;
+
+const TABLES: &str = concat!(
+    include_str!("../cpus/generic.toml"),
+    include_str!("../cpus/intel.toml"),
+    include_str!("../cpus/amd.toml"),
+    include_str!("../cpus/arm.toml"),
+);
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Table {
+    like: Option<String>,
+    also: Vec<String>,
+    pmu: Option<String>,
+    groups: Vec<String>,
+    events: BTreeMap<String, (i64, String)>,
+    formulas: BTreeMap<String, String>,
+}
+
+#[derive(Debug)]
+pub struct Event {
+    /// What the formulas call it.
+    pub key: String,
+    /// Absent where perf knows the event by name.
+    pub config: Option<u64>,
+    pub names: Vec<String>,
+}
+
+#[derive(Debug)]
+pub struct Cpu {
+    pub name: String,
+    /// On a hybrid part, the PMU of this kind of core.
+    pub pmu: Option<String>,
+    pub events: Vec<Event>,
+    groups: Vec<String>,
+    pub(crate) formulas: BTreeMap<String, Formula>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("there is no table for the CPU {0:?}; choose from {names}", names = Cpu::names().join(", "))]
+pub struct UnknownCpu(String);
+
+fn tables() -> BTreeMap<String, Table> {
+    toml::from_str(TABLES).expect("the tests read every table")
+}
+
+/// `Sapphire Rapids` and `neoverse_n2` are found too.
+fn plain(name: &str) -> String {
+    name.chars().filter(char::is_ascii_alphanumeric).collect::<String>().to_lowercase()
+}
+
+impl Cpu {
+    pub fn names() -> Vec<String> {
+        let public = tables().into_iter().filter(|(name, _)| !name.starts_with('_'));
+        public.flat_map(|(name, table)| [name].into_iter().chain(table.also)).collect()
+    }
+
+    pub fn named(wanted: &str) -> Result<Self, UnknownCpu> {
+        let tables = tables();
+        let is_wanted = |name: &String| !name.starts_with('_') && plain(name) == plain(wanted);
+        let found = tables.iter().find(|(name, table)| is_wanted(name) || table.also.iter().any(is_wanted));
+        let (name, own) = found.ok_or_else(|| UnknownCpu(wanted.into()))?;
+        let line: Vec<&Table> =
+            std::iter::successors(Some(own), |table| Some(&tables[table.like.as_ref()?])).collect();
+        let events: BTreeMap<_, _> = line.iter().rev().flat_map(|table| &table.events).collect();
+        let event = |(key, (config, names)): (&String, &(i64, String))| Event {
+            key: key.clone(),
+            config: u64::try_from(*config).ok(),
+            names: names.split(' ').map(String::from).collect(),
+        };
+        let parse = |(name, text): (&String, &String)| {
+            (name.clone(), Formula::parse(text).expect("the tests read every formula"))
+        };
+        Ok(Self {
+            name: name.clone(),
+            pmu: own.pmu.clone(),
+            events: events.into_iter().map(event).collect(),
+            groups: line
+                .iter()
+                .map(|table| table.groups.clone())
+                .find(|groups| !groups.is_empty())
+                .unwrap_or_default(),
+            formulas: line.iter().rev().flat_map(|table| &table.formulas).map(parse).collect(),
+        })
+    }
+
+    pub(crate) fn position(&self, key: &str) -> Option<usize> {
+        self.events.iter().position(|event| event.key == key)
+    }
+
+    /// For `perf stat -e`. Events go by number where they can, since older versions of perf lack the names.
+    pub fn perf_events(&self) -> String {
+        let spell = |key: &str| {
+            let event = &self.events[self.position(key)?];
+            let (name, is_slots) = (
+                &event.names[0],
+                ["slots", "topdown-"].iter().any(|start| event.names[0].starts_with(start)),
+            );
+            Some(match (&self.pmu, event.config.filter(|_| !is_slots)) {
+                (None, None) => name.clone(),
+                (None, Some(config)) => format!("r{config:x}"),
+                (Some(pmu), None) => format!("{pmu}/{name}/"),
+                (Some(pmu), Some(config)) => format!("{pmu}/config={config:#x}/"),
+            })
+        };
+        let group = |keys: &String| {
+            format!("{{{}}}", keys.split(' ').filter_map(spell).collect::<Vec<_>>().join(","))
+        };
+        ["task-clock".into()].into_iter().chain(self.groups.iter().map(group)).collect::<Vec<_>>().join(",")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_table_is_whole_and_no_two_events_can_be_confused() {
+        for cpu in Cpu::names().iter().map(|name| Cpu::named(name).unwrap()) {
+            for name in cpu.formulas.values().flat_map(Formula::names) {
+                assert!(
+                    cpu.position(name).is_some() != cpu.formulas.contains_key(name),
+                    "{} {name}",
+                    cpu.name
+                );
+            }
+            assert!(
+                cpu.groups.iter().flat_map(|keys| keys.split(' ')).all(|key| cpu.position(key).is_some()),
+                "{}",
+                cpu.name
+            );
+            let configs = cpu.events.iter().filter_map(|event| Some(event.config?.to_string()));
+            let all: Vec<String> =
+                cpu.events.iter().flat_map(|event| event.names.clone()).chain(configs).collect();
+            assert_eq!(
+                all.len(),
+                all.iter().collect::<std::collections::BTreeSet<_>>().len(),
+                "{}",
+                cpu.name
+            );
+        }
+    }
+}
