@@ -136,7 +136,21 @@ fn the_daemon_visits_every_core_obeys_the_pause_switch_and_says_goodbye() {
     let is_paused = |report: &Report| report.missing.iter().any(|m| m.skipped && m.reason.contains("paused"));
     let paused = eventually("probes are skipped", || recorded(&record).pop().filter(is_paused));
     assert_eq!(clocks(&paused), []);
+    let surveys = || {
+        recorded(&record)
+            .iter()
+            .filter(|report| report.trigger == Trigger::Survey && !clocks(report).is_empty())
+            .count()
+    };
+    let before = surveys();
+    collector.wait_for_reports("host", 1);
+    collector.query(&["survey", "host"]);
+    let reports = recorded(&record).len();
+    eventually("the request has had time to arrive", || {
+        (recorded(&record).len() > reports + 10).then_some(())
+    });
     succeeds(roofwatch(&["resume", "--data"]).arg(&data));
+    eventually("the survey that the pause put off is made", || (surveys() > before).then_some(()));
     eventually("probes go on", || recorded(&record).pop().filter(|report| !clocks(report).is_empty()));
 
     assert!(daemon.terminate().success());

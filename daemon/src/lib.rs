@@ -55,6 +55,8 @@ impl Daemon {
         settings.check()?;
         // Each worker inherits this, so that even its start holds nobody up.
         roofwatch_sys::process::give_way().map_err(Error::Priority)?;
+        roofwatch_host::avoid_isolated_cpus()
+            .unwrap_or_else(|error| tracing::warn!("cannot stay off isolated CPUs: {error}"));
         let open = |path: &PathBuf| {
             let file = File::options().create(true).append(true).open(path);
             file.map_err(|cause| Error::Record { path: path.clone(), cause })

@@ -100,6 +100,10 @@ impl Sampler {
                 () = tokio::time::sleep_until(due) => Occasion::Schedule,
                 Some(directive) = directives.recv() => match directive {
                     Directive::Measure(wanted) => Occasion::Confirmation(wanted),
+                    Directive::Survey if pause::is_paused(&self.settings.data, Timestamp::now()) => {
+                        self.owed = Some(Occasion::Survey(None));
+                        continue;
+                    }
                     Directive::Survey => Occasion::Survey(None),
                     Directive::Pause(_) | Directive::Resume => {
                         self.switch(&directive);
@@ -112,8 +116,11 @@ impl Sampler {
             send(self.report(occasion).await);
             if is_scheduled {
                 // A whole survey always has single-core work to do. What it put off waits for an idle host.
-                let is_worth_trying =
-                    |owed: &mut Occasion| matches!(owed, Occasion::Survey(None)) || self.observer.was_idle();
+                // Both wait for the end of a pause.
+                let is_worth_trying = |owed: &mut Occasion| {
+                    let is_paused = pause::is_paused(&self.settings.data, Timestamp::now());
+                    !is_paused && (matches!(owed, Occasion::Survey(None)) || self.observer.was_idle())
+                };
                 if let Some(survey) = self.owed.take_if(is_worth_trying) {
                     send(self.report(survey).await);
                 }

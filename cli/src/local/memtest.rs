@@ -53,9 +53,9 @@ fn as_text(report: &MemoryReport) -> String {
         Unit::Seconds.format(report.seconds),
         Unit::BytesPerSecond.format(report.bytes_verified as f64 / report.seconds)
     );
-    if let Some(errors @ 1..) = report.corrected_by_ecc {
+    if let errors @ 1.. = report.corrected_by_ecc.unwrap_or(0) + report.uncorrected_by_ecc.unwrap_or(0) {
         text += &format!(
-            "ECC corrected {errors} errors meanwhile. DIMMs: {}\n",
+            "ECC counted {errors} errors meanwhile. DIMMs: {}\n",
             report.dimms_with_ecc_errors.join(", ")
         );
     }

@@ -46,12 +46,14 @@ pub struct MemoryReport {
     pub errors: Vec<MemoryError>,
     /// Errors that ECC corrected meanwhile, which no read can see; nothing where EDAC is absent.
     pub corrected_by_ecc: Option<u64>,
+    /// Those that it could not correct, anywhere in the machine.
+    pub uncorrected_by_ecc: Option<u64>,
     pub dimms_with_ecc_errors: Vec<String>,
 }
 
 impl MemoryReport {
     pub fn found_a_fault(&self) -> bool {
-        self.wrong_words > 0 || self.corrected_by_ecc.is_some_and(|errors| errors > 0)
+        self.wrong_words > 0 || self.corrected_by_ecc.max(self.uncorrected_by_ecc) > Some(0)
     }
 }
 
@@ -107,6 +109,9 @@ pub fn memtest(test: &MemoryTest, progress: Progress<'_>) -> Result<MemoryReport
         seconds: verdict.seconds,
         wrong_words: verdict.wrong_words,
         errors: verdict.listed.iter().map(|wrong| describe(wrong, &smbios)).collect(),
+        uncorrected_by_ecc: edac
+            .as_ref()
+            .map(|(after, before)| after.uncorrected.saturating_sub(before.uncorrected)),
         corrected_by_ecc: edac.map(|(after, before)| after.corrected.saturating_sub(before.corrected)),
         dimms_with_ecc_errors: worse,
     })

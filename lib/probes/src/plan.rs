@@ -25,6 +25,9 @@ pub struct Task {
     pub threads: Vec<(u32, usize)>,
     /// The node whose memory is used, where it is not each thread's own.
     pub node: Option<u32>,
+    /// Each thread's own node has memory to give, so pages from another would falsify the figure.
+    #[serde(default)]
+    pub stays_local: bool,
     pub slices: usize,
 }
 
@@ -183,6 +186,9 @@ impl Planner {
         };
         let with_set =
             |cpu: u32| Ok((cpu, self.working_set(probe, cpu, &cpus).map_err(|reason| missing(&reason))?));
+        let has_memory = |id: u32| {
+            self.memory_nodes().any(|node| self.topology.cpu(id).is_some_and(|cpu| cpu.node == Some(node)))
+        };
         let slices = if self.effort == Effort::Light { 24 } else { 64 };
         Ok(Task {
             metric: probe.metric.into(),
@@ -194,6 +200,9 @@ impl Planner {
                 .map_or(0, |cpu| cpu.kind),
             threads: cpus.iter().map(with_set).collect::<Result<_, Missing>>()?,
             node,
+            stays_local: probe.level() == Some(Level::Dram)
+                && self.memory_nodes().count() > 1
+                && cpus.iter().all(has_memory),
             slices,
         })
     }

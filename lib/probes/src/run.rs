@@ -70,6 +70,7 @@ fn measure(probe: &Probe, task: &Task) -> Result<Measurement, Failure> {
         bytes: task.threads.iter().find(|thread| thread.0 == cpu).map_or(0, |thread| thread.1),
         flushed: !matches!(probe.level(), Some(Level::Cache(_))),
         node: task.node,
+        home: task.stays_local.then(roofwatch_sys::affinity::own_node).and_then(Result::ok),
     };
     let make = |cpu: u32| workload(probe.kind, memory(cpu));
     measurement.value = match probe.kind {

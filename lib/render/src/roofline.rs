@@ -7,12 +7,13 @@ use roofwatch_model::{Roof, Roofline, Roofs, Unit, metric};
 
 use crate::{Axis, Chart, Figure, Line, Scale, plot, svg, table};
 
-const SLOPES: [(&str, &str, bool); 6] = [
+const SLOPES: [(&str, &str, bool); 7] = [
     (metric::DRAM_READ, "DRAM", false),
     ("bandwidth.l3.read", "L3", false),
     ("bandwidth.l2.read", "L2", false),
     ("bandwidth.l1.read", "L1", false),
     ("bandwidth.dram.remote", "remote", true),
+    ("bandwidth.dram.strided", "strided", true),
     ("bandwidth.dram.random", "random", true),
 ];
 const CEILINGS: [(&str, &str); 4] = [

@@ -85,7 +85,12 @@ fn draw(chart: &Chart) -> String {
             );
             // Other roofs lie along the first slope, and mostly above it.
             let is_crowded = colour == &COLOURS[0] && chart.lines.iter().any(|line| line.wash.is_some());
-            let (along, across) = if is_crowded { (30.0, 22.0) } else { (12.0, -5.0) };
+            let is_lowest_ceiling = chart
+                .lines
+                .iter()
+                .rfind(|line| line.is_slope && line.is_ceiling)
+                .is_some_and(|last| std::ptr::eq(last, line));
+            let (along, across) = if is_crowded || is_lowest_ceiling { (30.0, 22.0) } else { (12.0, -5.0) };
             body += &text((from.0 + along, from.1 + across), &turn, &line.label);
         }
     }

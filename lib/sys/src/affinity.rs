@@ -42,6 +42,14 @@ pub fn current() -> u32 {
     rustix::thread::sched_getcpu() as u32
 }
 
+/// The NUMA node of the CPU that the calling thread is on.
+pub fn own_node() -> io::Result<u32> {
+    let (mut node, none) = (0u32, std::ptr::null_mut::<u32>());
+    // SAFETY: the kernel writes one number through the one pointer that is not null.
+    check(unsafe { libc::syscall(libc::SYS_getcpu, none, &raw mut node, none) })?;
+    Ok(node)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

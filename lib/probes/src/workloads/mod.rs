@@ -46,6 +46,8 @@ pub struct Memory {
     pub flushed: bool,
     /// The thread's own node unless given.
     pub node: Option<u32>,
+    /// The thread's own node, where the pages have to come from it.
+    pub home: Option<u32>,
 }
 
 /// Words to fill or flush between two breaths.
@@ -53,7 +55,7 @@ const PIECE_WORDS: usize = 32 << 10;
 
 impl Memory {
     pub fn cached(bytes: usize) -> Self {
-        Self { bytes, flushed: false, node: None }
+        Self { bytes, flushed: false, node: None, home: None }
     }
 
     /// Maps the set and faults it in, filled with `word`.
@@ -69,6 +71,14 @@ impl Memory {
         if let Some(node) = self.node.filter(|_| mapping.words().iter().step_by(PIECE_WORDS).any(elsewhere)) {
             return Err(Failure::Skipped(format!("node {node} has no free memory")));
         }
+        // The kernel takes pages from another node before it frees page cache on this one.
+        let is_away = |word: &u64| roofwatch_sys::node_of(word).is_ok_and(|node| Some(node) != self.home);
+        if self.node.is_none()
+            && self.home.is_some()
+            && mapping.words().iter().step_by(PIECE_WORDS).any(is_away)
+        {
+            return Err(Failure::Skipped("fresh memory came from another node".into()));
+        }
         Ok(mapping)
     }
 }
@@ -83,4 +93,15 @@ pub fn evict_all(words: &[u64]) {
 
 fn expect(what: &str, actual: u64, expected: u64) -> Result<(), String> {
     if actual == expected { Ok(()) } else { Err(format!("{what} is {actual:#x}, expected {expected:#x}")) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_from_another_node_are_a_skip_where_the_kernel_tells() {
+        let outcome = Memory { home: Some(u32::MAX), ..Memory::cached(4096) }.map(Pages::Small, 1);
+        assert_eq!(matches!(outcome, Err(Failure::Skipped(_))), roofwatch_sys::node_of(&1).is_ok());
+    }
 }
