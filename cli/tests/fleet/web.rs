@@ -85,7 +85,7 @@ fn each_page_shows_the_fault(store: &Store) {
 
     let file = succeeds(&mut collector.command(&["bundle", &scene.alert]));
     assert_shows(&file, &[&["Next step", "Before "], &marks[..]].concat());
-    assert!(!file.contains("<a ") && !file.contains("<form"));
+    assert!(!file.contains("<a ") && !file.contains("<form") && !file.contains(" ago<"));
     assert!(refuses(&mut collector.command(&["bundle", "a999"])).contains("no alert"));
 }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use roofwatch_model::{Measurement, Name, Place};
+use roofwatch_model::{Measurement, Missing, Name, Place};
 use roofwatch_proto::v1;
 
 use super::history::hourly_summaries;
@@ -16,6 +16,7 @@ use crate::{
 
 const BUCKETS: i64 = 240;
 const MOST_CHANGES: usize = 40;
+const VALUES_IN_A_LEVEL: usize = 5;
 
 /// The values from one time to the next sample's.
 #[derive(Debug, Clone)]
@@ -84,20 +85,33 @@ fn describe<'a>(listing: &'a Listing, value: &Value) -> Option<(&'a Series, Meas
     Some((series, series.measurement(value)?))
 }
 
-/// The newest value of each metric at each core and node.
-pub fn newest_by_place(
+/// The median of the last few values of each metric at each core and node. Single values are too noisy to compare.
+pub fn levels_by_place(
     sql: &mut dyn Sql,
     listing: &Listing,
     host: i64,
     span: Range<i64>,
 ) -> Result<Vec<Measurement>, Error> {
-    let mut newest = BTreeMap::new();
+    let mut all = BTreeMap::<_, Vec<Value>>::new();
     reports::visit(sql, listing, host, span, |series, _, value| {
         if series.description.scope != "host" {
-            newest.insert((value.series, value.at), value);
+            all.entry((value.series, value.at)).or_default().push(value);
         }
     })?;
-    Ok(newest.values().filter_map(|value| Some(describe(listing, value)?.1)).collect())
+    Ok(all.values_mut().filter_map(|values| Some(describe(listing, level(values))?.1)).collect())
+}
+
+fn level(values: &mut [Value]) -> &Value {
+    let count = values.len().min(VALUES_IN_A_LEVEL);
+    let (_, last) = values.split_at_mut(values.len() - count);
+    last.select_nth_unstable_by_key(count / 2, |value| value.value).1
+}
+
+/// What the host's last report left out, and why.
+pub fn left_out(sql: &mut dyn Sql, host: i64) -> Result<Vec<Missing>, Error> {
+    let digest =
+        sql.number("SELECT missing FROM reports WHERE host = $1 ORDER BY time DESC LIMIT 1", params![host])?;
+    Ok(reports::note::<v1::MissingList>(sql, host, digest)?.to_model())
 }
 
 /// The newest changes, oldest first, as far as the reports are still kept.
@@ -126,4 +140,18 @@ pub fn fact_changes(sql: &mut dyn Sql, host: i64, span: &Range<i64>) -> Result<V
         before = Some(after);
     }
     Ok(changes.split_off(changes.len().saturating_sub(MOST_CHANGES)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_odd_value_does_not_move_a_level() {
+        let level_of = |values: &[i32]| {
+            let value = |&value| Value { series: 1, at: 0, threads: 1, load: 0, value, per_cycle: None };
+            level(&mut values.iter().map(value).collect::<Vec<_>>()).value
+        };
+        assert_eq!([level_of(&[7]), level_of(&[1, 1, 1, 1, 50, 52, 51, 53, 9])], [7, 51]);
+    }
 }

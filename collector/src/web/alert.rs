@@ -13,7 +13,7 @@ use super::{
     Address, Drawn, Source,
     chart::Backdrop,
     host,
-    page::{Medium, ago, badge, clock, percent, tile, url},
+    page::{Medium, badge, clock, percent, prose, tile, url},
 };
 use crate::{
     now_ms,
@@ -37,12 +37,12 @@ fn state(alert: &Alert) -> Markup {
 pub fn table(medium: Medium, alerts: &[Alert]) -> Markup {
     html! {
         div.scroll { table.list {
-            tr { th { "Alert" } th { "State" } th { "Kind" } th { "Cause" } th { "What" } th { "Fired" } }
+            tr { th { "Alert" } th { "State" } th.minor { "Kind" } th.minor { "Cause" } th { "What" } th.minor { "Fired" } }
             @for alert in alerts.iter().take(MOST_LISTED) {
                 tr {
-                    td { (medium.alert(&alert.id)) } td { (state(alert)) } td { (alert.kind.name()) } td { (alert.cause.name.name()) }
-                    td.wrap { (alert.summary) }
-                    td.dim title=(clock(alert.fired)) { (ago(alert.fired.as_millisecond())) }
+                    td { (medium.alert(&alert.id)) } td { (state(alert)) } td.minor { (alert.kind.name()) } td.minor { (alert.cause.name.name()) }
+                    td.wrap { (prose(&alert.summary)) }
+                    td.dim.minor { (medium.when(alert.fired)) }
                 }
             }
         } }
@@ -79,7 +79,7 @@ pub fn draw(source: &mut Source<'_>, alert: &Alert) -> Drawn {
             h1 { "Alert " (alert.id) } (state(alert)) span.badge { (alert.kind.name()) }
             @if medium == Medium::Site { a.button.right href=(url("bundle", &[("id", &alert.id)])) { "Download evidence" } }
         }
-        p.lead { (alert.summary) }
+        p.lead { (prose(&alert.summary)) }
         div.tiles {
             @if let Some(drop) = alert.drop { (tile("Speed lost", format!("{:.1}%", 100.0 * drop), alert.severity.name())) }
             (tile("Cause", alert.cause.name.name(), ""))
@@ -95,7 +95,7 @@ pub fn draw(source: &mut Source<'_>, alert: &Alert) -> Drawn {
                 ul { @for evidence in &alert.cause.evidence { li { (evidence) } } }
             }
             section {
-                h2 { "Next step" } p { (alert.cause.next_step) }
+                h2 { "Next step" } p { (prose(&alert.cause.next_step)) }
                 @if let Some(id) = &alert.merged_into { p { "It is now part of " (medium.alert(id)) "." } }
             }
         }

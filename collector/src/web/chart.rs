@@ -100,7 +100,7 @@ impl Backdrop<'_> {
             figure {
                 figcaption { (metric) span.dim { (place) } @if let Some(last) = samples.last() { span.right { (text(last.median)) } } }
                 svg.timeline viewBox="0 0 610 184" role="img" aria-label={(metric) " over time"} {
-                    @for value in (0..4).map(|line| low + (high - low) * f64::from(line) / 3.0) {
+                    @for value in round_values(low, high) {
                         path.rule d=(format!("M{LEFT} {}H{RIGHT}", y(value))) {}
                         text x=(LEFT - 8.0) y=(y(value) + 4.0) text-anchor="end" { (text(value)) }
                     }
@@ -132,9 +132,31 @@ fn tenths(value: f64) -> f64 {
     (value * 10.0).round() / 10.0
 }
 
+/// Two to five multiples of 1, 2 or 5 times a power of ten.
+fn round_values(low: f64, high: f64) -> impl Iterator<Item = f64> {
+    let least = (high - low) / 5.0;
+    let power = 10f64.powf(least.log10().floor());
+    let step =
+        [1.0, 2.0, 5.0].map(|n| n * power).into_iter().find(|&step| step > least).unwrap_or(10.0 * power);
+    (0..5).map(move |line| ((low / step).ceil() + f64::from(line)) * step).filter(move |&value| value <= high)
+}
+
 fn reach(samples: &[Sample]) -> (f64, f64) {
     let medians = samples.iter().map(|sample| sample.median);
     let (least, most) = (medians.clone().fold(f64::INFINITY, f64::min), medians.fold(0.0, f64::max));
     let margin = (0.12 * (most - least)).max(LEAST_REACH * most - (most - least) / 2.0);
     if most > 0.0 { ((least - margin).max(0.0), most + margin) } else { (0.0, 0.01) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_axis_has_round_values() {
+        assert_eq!(Vec::from_iter(round_values(30.5e9, 43.2e9)), [35e9, 40e9]);
+        assert_eq!(Vec::from_iter(round_values(0.0, 192.0)), [0.0, 50.0, 100.0, 150.0]);
+        let nanoseconds = round_values(121e-9, 168e-9).map(|value| Unit::Seconds.format(value));
+        assert_eq!(Vec::from_iter(nanoseconds), ["130 ns", "140 ns", "150 ns", "160 ns"]);
+    }
 }

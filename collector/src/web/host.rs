@@ -1,10 +1,14 @@
 //! One host: its roofline over its baseline and its class, its cores and nodes, its history and its facts.
 
-use std::{collections::BTreeMap, ops::Range, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    time::Duration,
+};
 
 use maud::{Markup, PreEscaped, html};
 use roofwatch_model::{
-    Measurement, Place, Roofline, Unit,
+    Measurement, Missing, Place, Roofline, Unit,
     alert::{Alert, HostStatus},
     fleet::{COLUMNS, Column, Levels},
     metric, stats,
@@ -17,7 +21,7 @@ use super::{
     Drawn, Source, alert,
     chart::Backdrop,
     heat,
-    page::{Medium, ago, badge, clock, percent, tabs, tile, url},
+    page::{Medium, badge, clock, percent, tabs, tile, url},
 };
 use crate::{
     now_ms,
@@ -26,7 +30,7 @@ use crate::{
     store::{Error, params},
 };
 
-const SPANS: [&str; 6] = ["1h", "6h", "1day", "7days", "14days", "1year"];
+const SPANS: [&str; 6] = ["1h", "6h", "1d", "7d", "14d", "1y"];
 /// Each core is visited at least hourly.
 const CORES_SEEN_WITHIN: i64 = 2 * HOUR;
 const CORES_UNFOLDED: usize = 16;
@@ -43,7 +47,8 @@ pub fn draw(source: &mut Source<'_>, name: &str, metric: Option<&str>, length: D
     alerts.retain(|alert| alert.hosts.contains(&host.name) && alert.merged_into.is_none());
     let roofline = query::roofline(source.sql, source.listing, name, &found)?;
     let recent = host.last_seen_ms - CORES_SEEN_WITHIN..i64::MAX;
-    let newest = timeline::newest_by_place(source.sql, source.listing, found.id, recent)?;
+    let levels = timeline::levels_by_place(source.sql, source.listing, found.id, recent)?;
+    let left_out = timeline::left_out(source.sql, found.id)?;
     let (context, medium) = (host.context.clone().unwrap_or_default(), source.medium);
     let body = html! {
         header {
@@ -56,12 +61,13 @@ pub fn draw(source: &mut Source<'_>, name: &str, metric: Option<&str>, length: D
             }
         }
         p.dim { "Class: " (medium.link("", &[("class", &status.class)], &status.class)) ". " (standing(&status)) }
-        (tiles(&host, roofline.as_ref()))
+        (tiles(medium, &host, roofline.as_ref()))
+        (omissions(&left_out))
         @if !alerts.is_empty() { section { h2 { "Alerts" } (alert::table(medium, &alerts)) } }
         @if let Some(roofline) = &roofline { (rooflines(source, &found, roofline)?) }
         (history(source, (&found, name), metric, (length, span), &alerts)?)
-        (places("Cores", &newest, |m| matches!(m.place, Place::Core(_)) && metric::SENTINELS.contains(&m.metric.as_str()), medium))
-        (places("Memory nodes", &newest, |m| matches!(m.place, Place::Node(_)), medium))
+        (places("Cores", &levels, |m| matches!(m.place, Place::Core(_)) && metric::SENTINELS.contains(&m.metric.as_str()), medium))
+        (places("Memory nodes", &levels, |m| matches!(m.place, Place::Node(_)), medium))
         section { details open[medium == Medium::File] {
             summary { "Facts" }
             table.list { @for (key, value) in &context.facts { tr { td.dim { (key) } td.wrap { (value) } } } }
@@ -99,7 +105,7 @@ fn standing(status: &HostStatus) -> String {
     }
 }
 
-fn tiles(host: &v1::Host, roofline: Option<&Roofline>) -> Markup {
+fn tiles(medium: Medium, host: &v1::Host, roofline: Option<&Roofline>) -> Markup {
     html! {
         div.tiles {
             @if let Some(all) = roofline.map(|roofline| &roofline.all_cores) {
@@ -108,9 +114,27 @@ fn tiles(host: &v1::Host, roofline: Option<&Roofline>) -> Markup {
                 (tile("DRAM read", format!("{about}{}", Unit::BytesPerSecond.format(all.bandwidth)), ""))
                 (tile("Ridge", format!("{about}{} flop/B", Unit::Ratio.format(all.ridge)), ""))
             }
-            (tile("Last report", ago(host.last_seen_ms), ""))
+            (tile("Last report", medium.when(from_millis(host.last_seen_ms)), ""))
             (tile("Reports", host.reports, ""))
             (tile("Lost reports", host.lost_reports, if host.lost_reports > 0 { "warning" } else { "" }))
+        }
+    }
+}
+
+/// Without this, a host whose probes are paused would look like a healthy one.
+fn omissions(left_out: &[Missing]) -> Markup {
+    let mut by_reason = BTreeMap::<&str, BTreeSet<&str>>::new();
+    for missing in left_out.iter().filter(|missing| missing.skipped) {
+        by_reason.entry(&missing.reason).or_default().insert(&missing.metric);
+    }
+    html! {
+        @if !by_reason.is_empty() {
+            section {
+                h2 { "Left out of the last report" }
+                table.list { @for (reason, metrics) in by_reason {
+                    tr { td.wrap { (reason) } td.wrap.dim { (Vec::from_iter(metrics).join(", ")) } }
+                } }
+            }
         }
     }
 }
@@ -170,7 +194,7 @@ fn history(
     })?;
     let changes = timeline::fact_changes(source.sql, found.id, &span)?;
     let backdrop = Backdrop { span, changes: &changes, alerts: alerts.iter().collect() };
-    let metrics: std::collections::BTreeSet<&str> =
+    let metrics: BTreeSet<&str> =
         source.listing.all().map(|series| series.description.metric.as_str()).collect();
     let tab = |span: &'static str| {
         let address = url("host", &[("name", name), ("metric", chosen.unwrap_or_default()), ("span", span)]);
@@ -207,10 +231,10 @@ fn history(
     })
 }
 
-/// The newest value at each place, coloured against the median of the places of its kind.
-fn places(title: &str, newest: &[Measurement], belongs: fn(&Measurement) -> bool, medium: Medium) -> Markup {
+/// The level at each place, coloured against the median of the places of its kind.
+fn places(title: &str, levels: &[Measurement], belongs: fn(&Measurement) -> bool, medium: Medium) -> Markup {
     let (mut rows, mut columns) = (BTreeMap::<Place, BTreeMap<&str, &Measurement>>::new(), BTreeMap::new());
-    for m in newest.iter().filter(|m| belongs(m)) {
+    for m in levels.iter().filter(|m| belongs(m)) {
         rows.entry(m.place).or_default().insert(&m.metric, m);
         let order = COLUMNS.iter().position(|column| column.metric == m.metric);
         columns
@@ -228,7 +252,7 @@ fn places(title: &str, newest: &[Measurement], belongs: fn(&Measurement) -> bool
     html! {
         @if !rows.is_empty() {
             section { details open[rows.len() <= CORES_UNFOLDED || medium == Medium::File] {
-                summary { (title) span.dim { (rows.len()) ", each with its newest value, coloured against their median" } }
+                summary { (title) span.dim { (rows.len()) ", each with the median of its last five values, coloured against the others" } }
                 div.scroll { table.map {
                     thead { tr { th {} @for (metric, _) in &medians { th { (metric) } } } }
                     @for (place, values) in &rows {

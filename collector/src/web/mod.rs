@@ -125,7 +125,7 @@ fn respond(outcome: Result<String, Status>) -> Response {
             page::frame(
                 Medium::Site,
                 reason,
-                &html! { h1 { (reason) } section { p { (status.message()) } } },
+                &html! { h1 { (reason) } section { p { (page::prose(status.message())) } } },
             ),
         )
     });

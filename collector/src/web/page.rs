@@ -28,6 +28,14 @@ impl Medium {
     pub fn alert(self, id: &str) -> Markup {
         self.link("alert", &[("id", id)], id)
     }
+
+    /// A file is read days later, when an age would be wrong.
+    pub fn when(self, time: Timestamp) -> Markup {
+        html! {
+            @if self == Self::Site { span title=(clock(time)) { (ago(time.as_millisecond())) } }
+            @else { small { (clock(time)) } }
+        }
+    }
 }
 
 /// Relative, so that a proxy may serve the pages below a path. Empty values are left out.
@@ -74,6 +82,14 @@ pub fn ago(time_ms: i64) -> String {
     roofwatch_render::age(from_millis(time_ms)) + " ago"
 }
 
+/// A message, with what it has between backticks as code.
+pub fn prose(text: &str) -> Markup {
+    html! {
+        @if text.matches('`').count() % 2 == 1 { (text) }
+        @else { @for (index, part) in text.split('`').enumerate() { @if index % 2 == 1 { code { (part) } } @else { (part) } } }
+    }
+}
+
 pub fn percent(gain: f64) -> String {
     if gain.abs() < 0.0005 { "0.0%".into() } else { format!("{:+.1}%", 100.0 * gain).replace('-', "−") }
 }
@@ -90,4 +106,15 @@ pub fn tile(title: &str, value: impl Render, tone: &str) -> Markup {
 /// Each tab's text, its address, and whether it is the one shown.
 pub fn tabs<'a>(tabs: impl IntoIterator<Item = (&'a str, String, bool)>) -> Markup {
     html! { span.tabs { @for (text, url, is_shown) in tabs { a href=(url) aria-current=[is_shown.then_some("true")] { (text) } } } }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn commands_in_a_message_become_code_and_markup_stays_text() {
+        assert_eq!(prose("run `a <b>` on <c>").into_string(), "run <code>a &lt;b&gt;</code> on &lt;c&gt;");
+        assert_eq!(prose("one ` alone").into_string(), "one ` alone");
+    }
 }
