@@ -8,6 +8,21 @@ use clap_mangen::Man;
 
 use crate::output;
 
+const CLOSING_SECTIONS: &str = r#".SH "EXIT STATUS"
+0 is success, and 2 is wrong usage or unreadable input. \fBmemtest\fR and \fBcompare\fR exit 1 when they find a fault.
+\fBcheck\fR follows Nagios: 0 is ok, 1 warning, 2 critical and 3 unknown.
+.SH FILES
+.TP
+~/.local/state/roofwatch
+The data of \fBup\fR, and of a daemon without \fB\-\-data\fR.
+.TP
+/etc/roofwatch, /var/lib/roofwatch, /var/lib/roofwatch\-collector
+The settings and data of the packaged services.
+.TP
+/usr/share/doc/roofwatch
+The packaged documentation.
+"#;
+
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Print completions for a shell
@@ -56,5 +71,6 @@ fn man_page(mut cli: clap::Command, page: &mut Vec<u8>) -> Result<()> {
             page.extend(if line.starts_with(".SH ") { ".PP" } else { line }.bytes().chain([b'\n']));
         }
     }
+    page.extend(CLOSING_SECTIONS.bytes());
     Ok(())
 }

@@ -1,6 +1,10 @@
 //! `roofwatch check`: this host's cached verdict, for Nagios, Slurm and node-problem-detector.
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
 
 use clap::builder::PossibleValuesParser;
 use jiff::Timestamp;
@@ -15,6 +19,8 @@ use crate::output::Format;
 
 /// Where the systemd unit keeps it, since the daemon's own folder is private.
 const OF_THE_SERVICE: &str = "/run/roofwatch/verdict.json";
+/// The usual data folder of a daemon that root starts by hand.
+const USUAL_DATA: &str = "/var/lib/roofwatch";
 const LEAST_MAX_AGE: Duration = Duration::from_secs(600);
 
 #[derive(clap::Args)]
@@ -22,7 +28,7 @@ pub struct Args {
     /// The daemon's folder, or the one of `up`
     #[arg(long, value_name = "DIR", conflicts_with = "verdict_file")]
     data: Option<PathBuf>,
-    /// [default: /run/roofwatch/verdict.json, or else the one in ~/.local/state/roofwatch]
+    /// [default: /run/roofwatch/verdict.json, or the one in /var/lib/roofwatch or ~/.local/state/roofwatch]
     #[arg(long, value_name = "FILE")]
     verdict_file: Option<PathBuf>,
     /// An older verdict is unknown [default: five intervals, and at least 10m]
@@ -59,10 +65,14 @@ impl Args {
     fn file(&self) -> PathBuf {
         let candidates = match (&self.verdict_file, &self.data) {
             (Some(file), _) => return file.clone(),
-            (_, Some(data)) => [data.join("daemon").join(verdict::FILE), data.join(verdict::FILE)],
-            _ => [Settings::default().data.join(verdict::FILE), OF_THE_SERVICE.into()],
+            (_, Some(data)) => vec![data.join("daemon").join(verdict::FILE), data.join(verdict::FILE)],
+            _ => vec![
+                Settings::default().data.join(verdict::FILE),
+                Path::new(USUAL_DATA).join(verdict::FILE),
+                OF_THE_SERVICE.into(),
+            ],
         };
-        // Of two, the newer is the running daemon's; of none, the last is named in the message.
+        // Of several, the newest is the running daemon's; of none, the last is named in the message.
         let changed = |file: &PathBuf| file.metadata().and_then(|about| about.modified()).ok();
         candidates.into_iter().max_by_key(changed).unwrap_or_default()
     }

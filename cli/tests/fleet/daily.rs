@@ -173,6 +173,9 @@ fn a_daemon_tells_systemd_serves_its_metrics_and_can_be_paused_from_afar() {
     let is_paused = || collector.folder.path().join("host/paused").exists();
     collector.query(&["pause", "host"]);
     eventually("it is paused", || is_paused().then_some(()));
+    eventually("its page says so", || {
+        get(collector.address(), "/host?name=host").1.find("probes are paused")
+    });
     collector.query(&["resume", "host"]);
     eventually("it goes on", || (!is_paused()).then_some(()));
 }
@@ -183,6 +186,7 @@ fn the_manual_covers_every_command_and_a_closed_pipe_is_no_error() {
     assert!(
         manual.contains(".SH \"roofwatch check\"")
             && manual.contains(r"\-\-max\-age")
+            && manual.contains("EXIT STATUS")
             && !manual.contains("probe-worker")
     );
     assert!(succeeds(&mut roofwatch(&["completions", "bash"])).contains("--verdict-file"));
