@@ -136,6 +136,9 @@ fn the_daemon_visits_every_core_obeys_the_pause_switch_and_says_goodbye() {
     let is_paused = |report: &Report| report.missing.iter().any(|m| m.skipped && m.reason.contains("paused"));
     let paused = eventually("probes are skipped", || recorded(&record).pop().filter(is_paused));
     assert_eq!(clocks(&paused), []);
+    eventually("the host is listed as paused", || {
+        (collector.query(&["hosts"])[0]["status"]["paused"] == true).then_some(())
+    });
     let surveys = || {
         recorded(&record)
             .iter()

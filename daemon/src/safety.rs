@@ -31,7 +31,7 @@ impl Conditions<'_> {
         let is_memory_test = task.metric == MEMORY_TEST.metric;
         let short_of_memory = self.memory.is_short() || self.memory_pressure > MEMORY_PRESSURE;
         if self.is_paused {
-            Some("probes are paused")
+            Some(roofwatch_model::Missing::PAUSED)
         } else if (self.is_switched_off)(&task.metric) {
             Some("switched off in the settings")
         } else if is_memory_test && (self.had_uncorrectable_error || self.memory.has_corrupted_pages) {

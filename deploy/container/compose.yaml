@@ -28,7 +28,10 @@ services:
     depends_on:
       collector: { condition: service_healthy }
     command: [daemon, --data, /data, --collector, "https://collector:7420", --join-token-file, /collector/join.token]
-    volumes: ["daemon:/data", "collector:/collector:ro"]
+    volumes:
+      - daemon:/data
+      # The join token alone, which takes Docker 26 or later.
+      - { type: volume, source: collector, target: /collector/join.token, read_only: true, volume: { subpath: join.token } }
 
 volumes:
   collector:

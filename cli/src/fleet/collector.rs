@@ -86,7 +86,7 @@ impl CollectorOptions {
 /// since any other stdout may be a log.
 pub fn join_advice(collector: &Collector, data: &Path) -> Option<String> {
     let (token, url) = (collector.token(Role::Join)?, collector.public_url());
-    let daemon = format!("roofwatch daemon --data /var/lib/roofwatch --collector {url}");
+    let daemon = format!("roofwatch daemon --collector {url}");
     let join = match std::io::stdout().is_terminal() {
         true => format!("To add a host, run there:\n  ROOFWATCH_JOIN_TOKEN={token} {daemon}"),
         false => {

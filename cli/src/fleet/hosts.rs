@@ -93,6 +93,7 @@ impl Host {
         if let Some(status) = &self.status {
             notes.extend(status.severity.map(|severity| format!("{severity}: {}", status.alerts.join(" "))));
             notes.extend(status.learning.then(|| "learning".to_owned()));
+            notes.extend(status.paused.then(|| "paused".to_owned()));
             notes.extend(status.busy.then(|| "busy".to_owned()));
         }
         if self.clock_error != 0.0 {

@@ -99,6 +99,7 @@ impl Args {
             Some(state) => {
                 (state, format!("{}; see `roofwatch alerts`", named.collect::<Vec<_>>().join(", ")))
             }
+            None if verdict.status.paused => (State::Ok, "no alerts; probes are paused".into()),
             None if verdict.status.learning => {
                 (State::Ok, "no alerts; the baseline is still being learned".into())
             }

@@ -164,17 +164,20 @@ impl Switch {
 }
 
 fn turn_here(folder: Folder, change: impl FnOnce(&Path) -> io::Result<()>) -> Result<PathBuf> {
+    let of_the_service =
+        (folder.data.is_none() && folder.config.is_none()).then(|| "/var/lib/roofwatch".into());
     let data = folder.settings()?.data;
     // The folder of `up` holds the daemon's.
     let data = [data.join("daemon"), data.clone()]
         .into_iter()
+        .chain(of_the_service)
         .find(|folder| folder.join("spool").is_dir())
         .with_context(|| {
-        format!(
-            "no daemon has used {}, or this user may not read it; give the daemon's --data",
-            data.display()
-        )
-    })?;
+            format!(
+                "no daemon has used {}, or this user may not read it; give the daemon's --data",
+                data.display()
+            )
+        })?;
     change(&data).with_context(|| {
         format!("cannot change the pause switch in {}; run this as the daemon's user", data.display())
     })?;

@@ -179,6 +179,7 @@ fn row(class: &Class, member: &Member, against: Against) -> Markup {
                 (Medium::Site.host(&member.host.name))
                 @if let Some(severity) = member.status.severity { " " (badge(severity)) }
                 @if member.host.state != "connected" { " " span.badge title=(ago(member.host.last_seen_ms)) { (member.host.state) } }
+                @else if member.status.paused { " " span.badge.warning { "paused" } }
                 @else if member.status.learning { " " span.badge { "learning" } }
             }
             @for (index, column) in COLUMNS.iter().enumerate() {

@@ -270,6 +270,7 @@ impl Engine {
             class: judges.unwrap_or(own).name.clone(),
             peers: judges.map_or(0, |class| class.members.len() - usize::from(class.members.contains(&id))),
             smallest_drop: stats::median(&mut drops),
+            paused: host.paused,
             busy: host.load >= BUSY || host.is_contended(),
             severity: incidents.iter().filter_map(|id| Some(self.book.open.get(id)?.severity)).max(),
             concerns: incidents.iter().filter_map(|&id| self.book.open.get(&id)?.concern(id)).collect(),

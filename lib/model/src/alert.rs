@@ -211,6 +211,9 @@ pub struct HostStatus {
     pub smallest_drop: Option<f64>,
     /// Its own workload hides what some metrics could reach.
     pub busy: bool,
+    /// An operator has stopped its probes.
+    #[serde(default)]
+    pub paused: bool,
     /// The worst of its firing alerts.
     pub severity: Option<Severity>,
     pub alerts: Vec<String>,

@@ -135,6 +135,8 @@ pub struct Missing {
 }
 
 impl Missing {
+    pub const PAUSED: &str = "probes are paused";
+
     pub fn unavailable(metric: impl Into<Name>, reason: impl Into<String>) -> Self {
         Self { metric: metric.into(), reason: reason.into(), skipped: false }
     }

@@ -13,6 +13,7 @@ pub const DRAM_BYTES: usize = 8 << 20;
 const TEAM_DRAM_BYTES: usize = 256 << 20;
 /// 16,384 small pages: four times the largest second-level TLB.
 const TLB_BYTES: usize = 64 << 20;
+const MOST_L3_BYTES: usize = 8_000_000;
 const MEMORY_TEST_BYTES: usize = 16 << 20;
 
 /// One probe at one place. It holds all that a worker process needs to know.
@@ -249,6 +250,8 @@ impl Planner {
         let l2 = sizes[1].unwrap_or(0) / sharers(2);
         let fits = if team.len() == 1 { (size / 4).max(l2 * 2) } else { l2 + size / 2 / sharers(3) };
         // More would only lengthen the probe and take more cache from the host's work.
-        Ok(fits.min(4 * l2.max(1 << 19)))
+        // Alone, copy and triad reach their rate only with some megabytes in each array.
+        let streams_alone = team.len() == 1 && matches!(probe.kind, Kind::Bandwidth(..));
+        Ok(fits.min(l2.max(1 << 19) * if streams_alone { 8 } else { 4 }).min(MOST_L3_BYTES.max(2 * l2)))
     }
 }

@@ -27,6 +27,8 @@ pub struct Line {
     /// A lesser line, drawn dashed.
     pub is_ceiling: bool,
     pub is_slope: bool,
+    /// Which colour a slope has, whichever others the chart shows.
+    pub colour: usize,
     /// Another roof to compare with, drawn pale in this colour and width.
     pub wash: Option<(&'static str, f64)>,
 }

@@ -50,6 +50,7 @@ fn chart(title: String, roofs: &Roofs, references: &[Reference]) -> Figure {
         label: format!("{name} {}", amount(roof)),
         is_ceiling,
         is_slope: true,
+        colour: SLOPES.iter().position(|slope| slope.1 == name).unwrap_or(0),
         wash: None,
     };
     let level = |(metric, name): (&str, &str)| {
@@ -60,6 +61,7 @@ fn chart(title: String, roofs: &Roofs, references: &[Reference]) -> Figure {
             label: format!("{name} {}", amount(roof)),
             is_ceiling: metric != metric::PEAK,
             is_slope: false,
+            colour: 0,
             wash: None,
         })
     };

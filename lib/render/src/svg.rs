@@ -8,7 +8,7 @@ const LEFT: f64 = 110.0;
 const RIGHT: f64 = 730.0;
 const TOP: f64 = 56.0;
 const BOTTOM: f64 = 440.0;
-const COLOURS: [&str; 6] = ["#2f7ed8", "#e8710a", "#1a9e77", "#a259c4", "#d6455d", "#8c8c3a"];
+const COLOURS: [&str; 7] = ["#2f7ed8", "#e8710a", "#1a9e77", "#a259c4", "#2a9db3", "#d6455d", "#8c8c3a"];
 
 const STYLE: &str = "text{font:13px system-ui,sans-serif;fill:#24292f}.title{font-size:17px;font-weight:600}\
 .page{fill:#fff}.grid{stroke:#e3e6ea}.ink{stroke:#24292f;fill:none}.dot{fill:#24292f}.faint{fill:#636c76}\
@@ -62,7 +62,7 @@ fn draw(chart: &Chart) -> String {
     }
     body += &polyline(&[(LEFT, TOP), (LEFT, BOTTOM), (RIGHT, BOTTOM)], r#"class="ink" opacity="0.4""#);
     body += &text((across(0.5), BOTTOM + 42.0), r#"class="faint" text-anchor="middle""#, &chart.x.title);
-    let mut colours = COLOURS.iter().cycle();
+
     for line in &chart.lines {
         let points: Vec<Point> = line.points.iter().map(place).collect();
         if let Some((wash, width)) = line.wash {
@@ -72,7 +72,11 @@ fn draw(chart: &Chart) -> String {
             );
             continue;
         }
-        let colour = if line.is_slope || chart.lines.len() == 1 { colours.next() } else { None };
+        let colour = if line.is_slope || chart.lines.len() == 1 {
+            COLOURS.iter().cycle().nth(line.colour)
+        } else {
+            None
+        };
         let stroke = colour.map_or(r#"class="ink""#.into(), |colour| format!(r#"stroke="{colour}""#));
         let weight =
             if line.is_ceiling { r#"stroke-dasharray="5 4" opacity="0.7""# } else { r#"stroke-width="2.5""# };

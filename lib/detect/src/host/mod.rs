@@ -73,6 +73,8 @@ pub struct Host {
     pub heard: Heard,
     #[serde(skip)]
     pub unsaved: bool,
+    #[serde(skip)]
+    pub paused: bool,
     /// Where the track of its next value probably is, since reports keep their order.
     #[serde(skip)]
     next_track: usize,
@@ -176,6 +178,7 @@ impl Host {
 
     /// Notes what the host was doing, which is evidence and never a fault.
     pub fn note(&mut self, report: &Report) {
+        self.paused = report.missing.iter().any(|missing| missing.reason == roofwatch_model::Missing::PAUSED);
         for value in &report.measurements {
             if value.metric == metric::LOAD_CPU {
                 self.load = (value.value * 100.0) as u8;
