@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod affinity;
+pub mod heap;
 mod mapping;
 pub mod process;
 
