@@ -98,11 +98,17 @@ type Samples<'a> = BTreeMap<(&'a str, bool), BTreeMap<usize, Vec<f64>>>;
 /// for one verdict; the intervals widen to hold for all of them.
 pub fn compare(before: &[Machine], after: &[Machine], least: f64, comparisons: usize) -> Comparison {
     let (old, new) = (samples(before), samples(after));
+    let typical = |side: &[Machine]| class::typical_facts(side.iter().map(|machine| &machine.facts));
+    let (old_facts, new_facts) = (typical(before), typical(after));
+    let guest = [&old_facts, &new_facts].iter().any(|f| f.get(facts::GUEST).is_some_and(|is| is == "yes"));
     let (mut estimates, mut not_compared) = (Vec::new(), Vec::new());
     for key @ (name, scope) in old.keys().chain(new.keys()).collect::<BTreeSet<_>>() {
         let sides = old.get(key).zip(new.get(key)).ok_or("measured on one side only");
         match sides.and_then(|(old, new)| like_samples(old, new)) {
-            Ok(sides) => estimates.push((*name, *scope, Estimate::new(name, strata([before, after], sides)))),
+            Ok(sides) => {
+                let scatter = estimate::usual_scatter(name, *scope, guest);
+                estimates.push((*name, *scope, Estimate::new(scatter, strata([before, after], sides))));
+            }
             Err(reason) => not_compared.push(NotCompared { metric: (*name).clone(), at: at(*scope), reason }),
         }
     }
@@ -112,8 +118,6 @@ pub fn compare(before: &[Machine], after: &[Machine], least: f64, comparisons: u
         .map(|(name, scope, estimate)| effect(name, *scope, estimate, least, tests))
         .collect();
     effects.sort_by(|a, b| a.change.total_cmp(&b.change));
-    let typical = |side: &[Machine]| class::typical_facts(side.iter().map(|machine| &machine.facts));
-    let (old_facts, new_facts) = (typical(before), typical(after));
     let faults = faults(before, after);
     let names = |side: &[Machine]| side.iter().map(|machine| machine.name.clone()).collect();
     Comparison {

@@ -39,6 +39,16 @@ fn intervals_hold_the_true_effects_in_19_of_20_comparisons() {
 }
 
 #[test]
+fn a_single_run_of_a_guest_proves_little_about_what_the_hypervisor_moves() {
+    for (guest, expected) in [("yes", &[SYSCALL][..]), ("no", &[SYSCALL, L2])] {
+        let (mut rng, mut machine) = (Rng::with_seed(4), Machine::default());
+        let before = group(machine.set(facts::GUEST, guest), 1, &mut rng);
+        let after = group(machine.slow(L2, 0.8).slow(SYSCALL, 0.75), 1, &mut rng);
+        assert_eq!(slower(&compare::compare(&before, &after, 0.02, 1)), expected);
+    }
+}
+
+#[test]
 fn another_mix_of_hardware_is_no_regression() {
     let (mut rng, fast) = (Rng::with_seed(2), Machine::default());
     let slow = fast.clone().slow(L2, 0.5).set(facts::CPU_MODEL, "Model Y").clone();
