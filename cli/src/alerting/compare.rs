@@ -100,6 +100,12 @@ fn report(result: &Comparison, all: bool) -> String {
     if !all && !reasons.is_empty() {
         parts.push(format!("Not compared: {}. --all lists them.", Vec::from_iter(reasons).join("; ")));
     }
+    if !result.left_out.is_empty() {
+        parts.push(printable(&format!(
+            "Left out, since the first side has no such CPU: {}.",
+            result.left_out.join(" ")
+        )));
+    }
     parts.extend(result.faults.iter().map(|fault| printable(fault)));
     let mut add_table = |titles: &[&str], rows: Vec<Vec<String>>| {
         parts.extend((!rows.is_empty()).then(|| table(titles, rows)))

@@ -208,7 +208,7 @@ impl Engine {
         };
         let Some(fact) = &first.fact else { return };
         let alike =
-            |other: &Incident| other.kind == first.kind && other.fact == first.fact && other.active > 0;
+            |other: &Incident| other.fact == first.fact && other.active > 0 && other.may_merge(Some(fact));
         let parts: Vec<IncidentId> =
             self.book.open.iter().filter(|(_, o)| alike(o)).map(|(id, _)| *id).collect();
         let hosts: BTreeSet<HostId> = parts

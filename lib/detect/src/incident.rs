@@ -125,6 +125,14 @@ impl Incident {
         before <= self.onset + slack && onset >= self.before - slack
     }
 
+    /// Whether a rollout with this fact may take it over. A host that has also lost a DIMM keeps its own alert.
+    pub fn may_merge(&self, fact: Option<&Fact>) -> bool {
+        let is_shared =
+            |change: &Change| change.is_hardware() && fact.is_some_and(|fact| fact.0 == change.key);
+        let lost_memory = self.entries.keys().any(|(_, source)| *source == Source::MemoryLost);
+        self.kind == AlertKind::OwnPast && (!lost_memory || self.changes.iter().any(is_shared))
+    }
+
     /// What a host's own health check gets to see.
     pub fn concern(&self, id: IncidentId) -> Option<roofwatch_model::alert::Concern> {
         (self.announced.is_some() && !self.silenced).then(|| roofwatch_model::alert::Concern {

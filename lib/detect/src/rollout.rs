@@ -196,7 +196,7 @@ impl Engine {
             let own =
                 host.symptoms.get(&Source::Series(key)).filter(|_| primed.fits(Some(series.shortfall(4))));
             parts.extend(
-                own.filter(|own| self.book.open.get(own).is_some_and(|o| o.kind == AlertKind::OwnPast)),
+                own.filter(|own| self.book.open.get(own).is_some_and(|o| o.may_merge(fact.as_ref()))),
             );
             host.primed.insert(key, primed);
         }

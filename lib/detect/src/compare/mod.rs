@@ -53,6 +53,8 @@ pub struct Comparison {
     pub faults: Vec<String>,
     pub facts: Vec<FactDifference>,
     pub not_compared: Vec<NotCompared>,
+    /// Hosts of the second side whose hardware the first lacks, where other hosts could be compared.
+    pub left_out: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
@@ -128,6 +130,7 @@ pub fn compare(before: &[Machine], after: &[Machine], least: f64, comparisons: u
         faults,
         facts: fact_differences(&old_facts, &new_facts, before.len() + after.len() > 2),
         not_compared,
+        left_out: without_counterpart(before, after),
     }
 }
 
@@ -139,7 +142,9 @@ fn samples(side: &[Machine]) -> BTreeMap<(&Name, Scope), Samples<'_>> {
             let contended =
                 Exposure::of(&value.metric, value.per_cycle.is_some()).band(scope, value.load) == CONTENDED;
             // Two machines may well need different kernels; only the probe's version must agree.
-            let version = value.variant.rsplit('.').next().unwrap_or_default();
+            let is_version =
+                |part: &&str| part.strip_prefix('v').is_some_and(|number| number.parse::<u32>().is_ok());
+            let version = value.variant.split('.').find(is_version).unwrap_or(&value.variant);
             if let Some(speed) = Sense::of(&value.metric).log_speed(value.value) {
                 let samples = all.entry((&value.metric, scope)).or_default();
                 samples.entry((version, contended)).or_default().entry(index).or_default().push(speed);
@@ -163,6 +168,17 @@ fn like_samples<'a>(old: &'a Samples, new: &'a Samples) -> Result<[&'a ByMachine
     })
 }
 
+fn hardware(machine: &Machine) -> [Option<&String>; 2] {
+    [facts::CPU_MODEL, facts::PACKAGES].map(|key| machine.facts.get(key))
+}
+
+fn without_counterpart(before: &[Machine], after: &[Machine]) -> Vec<String> {
+    let known: BTreeSet<_> = before.iter().map(hardware).collect();
+    let (matched, lone): (Vec<_>, Vec<_>) =
+        after.iter().partition(|machine| known.contains(&hardware(machine)));
+    lone.into_iter().filter(|_| !matched.is_empty()).map(|machine| machine.name.clone()).collect()
+}
+
 /// Groups are compared within each kind of hardware that both have, so that their mix does not count.
 fn strata(machines: [&[Machine]; 2], samples: [&ByMachine; 2]) -> Vec<Stratum> {
     if samples.iter().all(|side| side.len() == 1) {
@@ -173,9 +189,7 @@ fn strata(machines: [&[Machine]; 2], samples: [&ByMachine; 2]) -> Vec<Stratum> {
     let mut strata: BTreeMap<_, Stratum> = BTreeMap::new();
     for side in 0..2 {
         for (&index, values) in samples[side] {
-            let hardware =
-                [facts::CPU_MODEL, facts::PACKAGES].map(|key| machines[side][index].facts.get(key));
-            strata.entry(hardware).or_default()[side].push(estimate::median(values));
+            strata.entry(hardware(&machines[side][index])).or_default()[side].push(estimate::median(values));
         }
     }
     let (shared, lone): (Vec<Stratum>, Vec<Stratum>) =

@@ -69,3 +69,25 @@ fn unlike_versions_and_load_are_not_compared_and_less_memory_is_a_fault() {
     machine.variant = "v2";
     assert!(compare::compare(&reference, &group(&machine, 1, &mut rng), 0.02, 1).effects.is_empty());
 }
+
+#[test]
+fn hosts_of_a_model_that_the_first_side_lacks_are_named() {
+    let (mut rng, machine) = (Rng::with_seed(2), Machine::default());
+    let (before, mut after) = (group(&machine, 4, &mut rng), group(&machine, 3, &mut rng));
+    after[2].facts.insert(facts::CPU_MODEL.into(), "Another".into());
+    assert_eq!(compare::compare(&before, &after, 0.02, 1).left_out, ["h2"]);
+    assert_eq!(compare::compare(&before, &after[2..], 0.02, 1).left_out, [""; 0]);
+}
+
+#[test]
+fn only_the_version_in_a_variant_must_agree() {
+    let mut rng = Rng::with_seed(3);
+    let mut with = |variant: &str| {
+        let mut side = group(&Machine::default(), 1, &mut rng);
+        side[0].runs[0].iter_mut().for_each(|value| value.variant = variant.into());
+        side
+    };
+    let before = with("avx512.v1.512k");
+    assert!(compare::compare(&before, &with("avx2.v1.256k"), 0.02, 1).not_compared.is_empty());
+    assert!(compare::compare(&before, &with("avx512.v2.512k"), 0.02, 1).effects.is_empty());
+}

@@ -211,3 +211,18 @@ fn a_backlog_is_judged_in_its_own_time_and_a_fault_that_ended_in_it_is_not_told(
     assert_eq!((alert.onset, alert.state), (onset, AlertState::Resolved));
     assert!(fleet.told().is_empty());
 }
+
+#[test]
+fn a_dimm_lost_on_a_rollouts_first_host_keeps_its_own_alert() {
+    let mut fleet = Fleet::healthy(10);
+    upgrade(&mut fleet.machines[0]);
+    fleet.run(2);
+    lose_a_dimm(&mut fleet.machines[0]);
+    fleet.run(3).machines[1..4].iter_mut().for_each(upgrade);
+    fleet.run(10);
+    let told = |hosts: &str, text: &str| {
+        let firing = fleet.alerts().into_iter().filter(|alert| alert.state == AlertState::Firing);
+        firing.filter(|alert| alert.hosts.join(" ") == hosts && alert.summary.contains(text)).count()
+    };
+    assert_eq!((told("h0", "less memory"), told("h1 h2 h3", "6.8")), (1, 1), "{:?}", firing(&fleet));
+}
