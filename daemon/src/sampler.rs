@@ -100,7 +100,7 @@ impl Sampler {
                 () = tokio::time::sleep_until(due) => Occasion::Schedule,
                 Some(directive) = directives.recv() => match directive {
                     Directive::Measure(wanted) => Occasion::Confirmation(wanted),
-                    Directive::Survey if pause::is_paused(&self.settings.data, Timestamp::now()) => {
+                    Directive::Survey if self.is_paused() => {
                         self.owed = Some(Occasion::Survey(None));
                         continue;
                     }
@@ -117,11 +117,12 @@ impl Sampler {
             if is_scheduled {
                 // A whole survey always has single-core work to do. What it put off waits for an idle host.
                 // Both wait for the end of a pause.
-                let is_worth_trying = |owed: &mut Occasion| {
-                    let is_paused = pause::is_paused(&self.settings.data, Timestamp::now());
-                    !is_paused && (matches!(owed, Occasion::Survey(None)) || self.observer.was_idle())
-                };
-                if let Some(survey) = self.owed.take_if(is_worth_trying) {
+                let is_worth_trying =
+                    |owed: &mut Occasion| matches!(owed, Occasion::Survey(None)) || self.observer.was_idle();
+                if self.owed.is_some()
+                    && !self.is_paused()
+                    && let Some(survey) = self.owed.take_if(is_worth_trying)
+                {
                     send(self.report(survey).await);
                 }
                 started_up.call_once(roofwatch_sys::process::release_start_up_code);
@@ -130,6 +131,10 @@ impl Sampler {
                 due = (started + wait).max(Instant::now() + Duration::from_millis(2));
             }
         }
+    }
+
+    fn is_paused(&self) -> bool {
+        pause::is_paused(&self.settings.data, Timestamp::now())
     }
 
     fn switch(&self, directive: &Directive) {
@@ -226,14 +231,11 @@ impl Sampler {
 
     /// Once, where the topology does not tell the sizes and the host can spare the memory.
     async fn find_cache_sizes(&mut self) {
-        let planner = &mut self.schedule.planner;
+        let planner = &self.schedule.planner;
         let Some(cpu) = planner.swept.is_none().then(|| planner.cpu_to_sweep()).flatten() else { return };
         let memory = MemoryState::read(&self.root);
-        if memory.headroom > 128 << 20
-            && !memory.is_short()
-            && !pause::is_paused(&self.settings.data, Timestamp::now())
-        {
-            planner.swept = Some(self.supervisor.sweep(cpu).await.unwrap_or_default());
+        if memory.headroom > 128 << 20 && !memory.is_short() && !self.is_paused() {
+            self.schedule.planner.swept = Some(self.supervisor.sweep(cpu).await.unwrap_or_default());
             self.settle(Purse::Reserve);
         }
     }
@@ -248,7 +250,7 @@ impl Sampler {
             memory_pressure: self.observer.usage.pressure()[1].1.unwrap_or(0.0),
             had_uncorrectable_error: facts::number(&self.facts, facts::ECC_UNCORRECTED)
                 .is_some_and(|errors| errors > 0.0),
-            is_paused: pause::is_paused(&self.settings.data, Timestamp::now()),
+            is_paused: self.is_paused(),
             is_switched_off: &|metric| self.settings.skips(metric),
         };
         let tasks = match &occasion {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use jiff::Timestamp;
-use roofwatch_model::Unit;
+use roofwatch_model::{Place, Unit};
 use roofwatch_proto::{
     from_millis,
     v1::{self, Resolution},
@@ -109,11 +109,8 @@ fn as_text(points: &[Point]) -> String {
 fn sparklines(points: &[Point]) -> String {
     let mut places = std::collections::BTreeMap::<String, Vec<f64>>::new();
     for point in points {
-        let name = match (&point.scope[..], point.core_kind) {
-            ("core", 0) => "one core".into(),
-            ("core", kind) => format!("one core of kind {kind}"),
-            _ => point.at.clone(),
-        };
+        let name =
+            if point.scope == "core" { Place::any_core_name(point.core_kind) } else { point.at.clone() };
         places.entry(name).or_default().push(point.value);
     }
     let row = |(name, values): (String, Vec<f64>)| {

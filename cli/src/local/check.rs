@@ -20,7 +20,7 @@ use crate::output::Format;
 /// Where the systemd unit keeps it, since the daemon's own folder is private.
 const OF_THE_SERVICE: &str = "/run/roofwatch/verdict.json";
 /// The usual data folder of a daemon that root starts by hand.
-const USUAL_DATA: &str = "/var/lib/roofwatch";
+pub const USUAL_DATA: &str = "/var/lib/roofwatch";
 const LEAST_MAX_AGE: Duration = Duration::from_secs(600);
 
 #[derive(clap::Args)]

@@ -165,7 +165,7 @@ impl Switch {
 
 fn turn_here(folder: Folder, change: impl FnOnce(&Path) -> io::Result<()>) -> Result<PathBuf> {
     let of_the_service =
-        (folder.data.is_none() && folder.config.is_none()).then(|| "/var/lib/roofwatch".into());
+        (folder.data.is_none() && folder.config.is_none()).then(|| super::check::USUAL_DATA.into());
     let data = folder.settings()?.data;
     // The folder of `up` holds the daemon's.
     let data = [data.join("daemon"), data.clone()]

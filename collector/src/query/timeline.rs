@@ -38,11 +38,10 @@ pub struct FactChange {
 }
 
 pub fn place_name(m: &Measurement) -> String {
-    match (m.place, m.core_kind) {
-        (Place::Core(_), 0) => "one core".into(),
-        (Place::Core(_), kind) => format!("one core of kind {kind}"),
-        (Place::Host, _) => "all cores".into(),
-        (node, _) => node.to_string(),
+    match m.place {
+        Place::Core(_) => Place::any_core_name(m.core_kind.into()),
+        Place::Host => "all cores".into(),
+        node => node.to_string(),
     }
 }
 

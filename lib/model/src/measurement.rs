@@ -23,6 +23,11 @@ pub enum Place {
 pub struct BadPlace(String);
 
 impl Place {
+    /// What people call a value that may be from any core of a kind.
+    pub fn any_core_name(kind: u32) -> String {
+        if kind == 0 { "one core".into() } else { format!("one core of kind {kind}") }
+    }
+
     pub fn scope(self) -> &'static str {
         match self {
             Self::Core(_) => "core",

@@ -4,7 +4,7 @@ mod estimate;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use roofwatch_model::{Facts, Finding, Measurement, Name, Unit, facts, format_bytes, metric};
+use roofwatch_model::{Facts, Finding, Measurement, Name, Place, Unit, facts, format_bytes, metric};
 use serde::Serialize;
 
 use self::estimate::{Estimate, Stratum};
@@ -220,8 +220,7 @@ fn effect(name: &Name, scope: Scope, estimate: &Estimate, least: f64, tests: usi
 
 fn at(scope: Scope) -> String {
     match scope {
-        Scope::Cores(0) => "one core".to_owned(),
-        Scope::Cores(kind) => format!("one core of kind {kind}"),
+        Scope::Cores(kind) => Place::any_core_name(kind.into()),
         Scope::Node(node) => format!("node{node}"),
         Scope::Host => "all".to_owned(),
     }
